@@ -1,0 +1,50 @@
+"""Pass/fail for ML kernels and ONNX models, with no hand-picked tolerance.
+
+The names in `__all__` are the public interface. They load on first use, because importing torch takes seconds.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from opassay.api import assert_matches, check
+    from opassay.checks.stats import ErrorStats, error_stats
+    from opassay.data.cases import Fixed, case
+    from opassay.data.errors import UsageError
+    from opassay.data.findings import Finding, Result, Status
+
+__all__ = [
+    "ErrorStats",
+    "Finding",
+    "Fixed",
+    "Result",
+    "Status",
+    "UsageError",
+    "assert_matches",
+    "case",
+    "check",
+    "error_stats",
+]
+
+_HOMES = {
+    "ErrorStats": "checks.stats",
+    "Finding": "data.findings",
+    "Fixed": "data.cases",
+    "Result": "data.findings",
+    "Status": "data.findings",
+    "UsageError": "data.errors",
+    "assert_matches": "api",
+    "case": "data.cases",
+    "check": "api",
+    "error_stats": "checks.stats",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'opassay' has no attribute {name!r}")
+    return getattr(import_module(f"opassay.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

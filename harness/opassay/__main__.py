@@ -1,0 +1,3 @@
+from opassay.cli.main import main
+
+main(prog_name="opassay")

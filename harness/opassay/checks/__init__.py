@@ -1,0 +1,1 @@
+"""The questions that opassay asks. Each returns findings."""

@@ -1,0 +1,1 @@
+"""Plain data and the files that hold it."""

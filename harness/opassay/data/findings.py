@@ -1,0 +1,89 @@
+"""Findings: what every check returns and every report reads."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+
+class Status(StrEnum):
+    PASS = "pass"
+    FAIL = "fail"
+    INCONCLUSIVE = "inconclusive"
+    SKIP = "skip"
+    ERROR = "error"
+
+
+_GRAVEST_FIRST = (Status.FAIL, Status.ERROR, Status.INCONCLUSIVE, Status.PASS, Status.SKIP)
+
+
+def gravest(statuses: Iterable[Status]) -> Status:
+    return min(statuses, key=_GRAVEST_FIRST.index, default=Status.SKIP)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The answer of one check about one variant of one case."""
+
+    case: str
+    variant: dict[str, str]
+    check: str
+    status: Status
+    message: str
+    evidence: dict[str, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        heading = "  ".join([self.status.upper(), *subject(self)])
+        return "\n      ".join([heading, *explanation(self)])
+
+
+def subject(finding: Finding) -> list[str]:
+    return [finding.case, *finding.variant.values(), finding.check]
+
+
+def explanation(finding: Finding) -> list[str]:
+    """The lines that say what happened, where, and how to see it again."""
+    evidence = finding.evidence
+    lines = [finding.message]
+    if worst := evidence.get("worst"):
+        lines.append(
+            f"worst {worst['index']}: got {_number(worst['got'])}, true {_number(worst['true'])}, "
+            f"allowed ±{_number(worst['allowed'], 2)}"
+        )
+    if evidence.get("regime") and finding.status is not Status.PASS:
+        lines.append(f"regime: {evidence['regime']} ({evidence['regime_means']})")
+    lines += [f"note: {note}" for note in evidence.get("notes", [])]
+    if "replay" in evidence and finding.status is Status.FAIL:
+        lines.append(f"replay: {evidence['replay']}")
+    return lines
+
+
+def _number(value: object, digits: int = 9) -> str:
+    return f"{value:.{digits}g}" if isinstance(value, float) else str(value)
+
+
+@dataclass(frozen=True)
+class Result:
+    """What `check` returns. It is true only when it passed."""
+
+    findings: tuple[Finding, ...]
+    failing_args: tuple[Any, ...] | None = field(default=None, repr=False, compare=False)
+    """The arguments on which the candidate failed, ready to call it with."""
+
+    @property
+    def status(self) -> Status:
+        return gravest(finding.status for finding in self.findings)
+
+    def __bool__(self) -> bool:
+        return self.status is Status.PASS
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.findings))
+
+
+def exit_code(findings: Sequence[Finding], strict: bool) -> int:
+    """0: nothing failed. 1: a check failed. 2: the job could not be done, or nothing was checked."""
+    status = gravest(finding.status for finding in findings)
+    if status in (Status.ERROR, Status.SKIP):
+        return 2
+    return int(status is Status.FAIL or (strict and status is Status.INCONCLUSIVE))

@@ -1,0 +1,1 @@
+"""Turns a request into checks, and runs them."""

@@ -1,0 +1,175 @@
+"""The budget: the truth, and how far from it honest implementations land, per element."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import psutil
+import torch
+from torch import Tensor
+
+from opassay.oracle.ensemble import Ensemble, Value
+from opassay.oracle.formats import Format, coarsest, widen
+
+Evaluate = Callable[[Ensemble], Sequence[tuple[Value, Format | None]]]
+
+# A first look settles most passes. No failure is reported before the full count, at which an element's
+# noise is underestimated by half once in 10,000 times.
+FIRST_LANES, ALL_LANES = 6, 24
+# Loud lanes carry five times the noise. That one of 16 crosses a tie within 2 sigma is all but certain.
+LOUD_LANES, LOUD_GAIN = 16, 5.0
+# In smooth code the furthest loud lane lands near 2 sigma times the gain. Beyond 4 there is a jump.
+_JUMP = 4.0 * LOUD_GAIN
+_PROBES = 1 << 15
+_BATCH = 8
+
+
+@dataclass(frozen=True)
+class Budget:
+    """For one output. Every tensor has the output's shape, with complex numbers as a last axis of two."""
+
+    truth: Tensor
+    format: Format | None
+    sigma: Tensor
+    """The RMS error of an honest implementation. Zero demands the exact value; infinity excuses any."""
+    pooled: Tensor
+    """`sigma`, raised toward its row's where a few lanes may have underestimated it."""
+    may_break: Tensor | None = None
+    """Where an honest implementation may give NaN or infinity, or avoid them."""
+    near_ties: int = 0
+    rms_spread: float = 0.0
+    """How much the RMS of error/sigma varies between lanes: near 0 when errors are many and independent."""
+    bias_spread: float = 0.0
+    """The same for its mean."""
+
+
+def real(x: Tensor) -> Tensor:
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+
+def deviation(x: Tensor, truth: Tensor) -> Tensor:
+    """`x - truth` in float64. Integers beyond 2**53 keep their last digits."""
+    if x.is_floating_point() or truth.is_floating_point():
+        return x.double() - truth.double()
+    rough = x.double() - truth.double()
+    return torch.where(rough.abs() < 2.0**62, (x.long() - truth.long()).double(), rough)
+
+
+class _Tally:
+    """What the lanes of one output have shown so far."""
+
+    def __init__(self, truth: Tensor, fmt: Format | None) -> None:
+        self.truth, self.format = real(widen(truth)).contiguous(), fmt
+        self.squares = torch.zeros_like(self.truth, dtype=torch.float64)
+        self.lanes = 0
+        self.lost: Tensor | None = None  # how many plain lanes were not finite
+        self.furthest: Tensor | None = None  # over loud lanes
+        self.broke: Tensor | None = None
+        self.probes: list[Tensor] = []
+        # An odd stride visits every column of the usual even widths.
+        self.stride = (self.truth.numel() // _PROBES) | 1
+
+    def add(self, lanes: Sequence[Tensor], count: int, loud: bool) -> None:
+        self.lanes += 0 if loud else count
+        for lane in map(real, lanes):
+            error = deviation(lane, self.truth)
+            if not math.isfinite(error.sum()):
+                alike = (lane == self.truth) | (lane.isnan() & self.truth.isnan())
+                broke = ~error.isfinite() & ~alike
+                self.broke = broke if self.broke is None else self.broke | broke
+                if not loud:
+                    self.lost = broke.int() if self.lost is None else self.lost + broke
+                error.nan_to_num_(0.0, 0.0, 0.0)
+            if loud:
+                error.abs_()
+                self.furthest = error if self.furthest is None else torch.maximum(self.furthest, error)
+            else:
+                self.squares.addcmul_(error, error)
+                self.probes.append(error.flatten()[:: self.stride].clone())
+
+    def budget(self) -> Budget:
+        sigma = (self.squares / max(self.lanes, 1)).sqrt_()
+        if self.format:
+            sigma = torch.maximum(sigma, self.format.spacing(self.truth).nan_to_num_(posinf=0.0) / math.sqrt(12))
+        pooled = self._pool(sigma)
+        near_ties = 0
+        if self.furthest is not None:
+            jumps = self.furthest > _JUMP * sigma
+            near_ties = int(jumps.sum())
+            sigma = torch.where(jumps, self.furthest / 2, sigma)
+        if self.lost is not None:
+            sigma = sigma.masked_fill(self.lost * 2 > self.lanes, math.inf)
+        budget = Budget(self.truth, self.format, sigma, torch.maximum(pooled, sigma), self.broke, near_ties)
+        return self._with_spreads(budget)
+
+    def _pool(self, sigma: Tensor) -> Tensor:
+        if not self.lanes or not sigma.ndim or not sigma.numel():
+            return sigma
+        # One estimate in a thousand falls short by more than this (Wilson and Hilferty's chi-square quantile).
+        ninth = 2 / (9 * self.lanes)
+        shortfall = (1 - ninth - 3.09 * math.sqrt(ninth)) ** -1.5
+        row = (sigma if sigma.shape[-1] > 1 else sigma.flatten()).median(-1, keepdim=True).values
+        return torch.maximum(sigma, torch.minimum(row, sigma * shortfall))
+
+    def _with_spreads(self, budget: Budget) -> Budget:
+        sigma, truth = (x.flatten()[:: self.stride] for x in (budget.sigma, self.truth))
+        live = (sigma > 0) & sigma.isfinite() & (truth != 0) & truth.isfinite()
+        count = int(live.sum())
+        # Independent errors vary this much; shared ones, such as a row's sum, show in the lanes as more.
+        least = 1 / math.sqrt(max(count, 1))
+        rms, bias = least / math.sqrt(2), least
+        if count and len(self.probes) > 1:
+            z = torch.stack(self.probes)[:, live] / sigma[live]
+            rms = max(rms, float(z.square().mean(1).sqrt().std()))
+            for signed in (z, z * truth[live].double().sign()):
+                bias = max(bias, float(signed.mean(1).square().mean().sqrt()))
+        return replace(budget, rms_spread=rms, bias_spread=bias)
+
+
+class Oracle:
+    """Budgets for the outputs of one function on one set of inputs, made more exact on demand."""
+
+    def __init__(self, evaluate: Evaluate, width: int = 0, seed: int = 0, narrow: Format | None = None) -> None:
+        """`width` is the bytes that one lane needs at its widest. `narrow` stands in for fp32."""
+        self._evaluate, self._seed, self._narrow = evaluate, seed, narrow
+        # The truth and the noise models take about four lanes' room, and half the memory stays free.
+        room = psutil.virtual_memory().available // 2 // max(width, 1) - 4
+        self._batch = max(1, min(_BATCH, room))
+        self._tallies: list[_Tally] | None = None
+        self._budgets: list[Budget] | None = None
+        self._plain = self._loud = 0
+        self.forked = False
+        """Whether a near tie decides a branch, so that an honest result may be anything."""
+
+    def budgets(self) -> list[Budget]:
+        """The budgets so far. Before any lanes they allow the rounding of the outputs alone."""
+        if self._tallies is None:
+            self._run(0, 1.0)
+        if self._budgets is None:
+            self._budgets = [tally.budget() for tally in self._tallies or []]
+        return self._budgets
+
+    def first_look(self) -> list[Budget]:
+        return self._reach(FIRST_LANES, 0)
+
+    def full(self) -> list[Budget]:
+        return self._reach(ALL_LANES, LOUD_LANES)
+
+    def _reach(self, plain: int, loud: int) -> list[Budget]:
+        while self._plain < plain:
+            self._plain += self._run(min(self._batch, plain - self._plain), 1.0)
+        while self._loud < loud:
+            self._loud += self._run(min(self._batch, loud - self._loud), LOUD_GAIN)
+        return self.budgets()
+
+    def _run(self, lanes: int, gain: float) -> int:
+        ensemble = Ensemble(lanes, self._seed * 1000 + self._plain + self._loud, gain, self._narrow)
+        with torch.no_grad():
+            outputs = self._evaluate(ensemble)
+        if self._tallies is None:
+            self._tallies = [_Tally(value.truth, fmt and coarsest(fmt, self._narrow)) for value, fmt in outputs]
+        for tally, (value, _) in zip(self._tallies, outputs, strict=True):
+            tally.add(value.lanes, lanes, gain > 1)
+        self.forked |= ensemble.forked
+        self._budgets = None
+        return lanes

@@ -1,0 +1,212 @@
+"""Monte Carlo arithmetic: the float64 truth and several noisy copies of it, in lockstep.
+
+Each copy (a *lane*) is one imagined honest implementation. It takes the same steps as the truth, and after
+each one it gains the error that rounding and the step's own noise would cause.
+"""
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from opassay.oracle.formats import FP32, FP64, Format, coarsest, is_inexact, widen
+from opassay.oracle.noise import Site, Term, approximate
+from opassay.oracle.steps import Kind, Step
+
+_POOL = 1 << 20
+_WIDTH = math.sqrt(3)  # A uniform draw from ±sqrt(3) has variance 1.
+
+
+@dataclass(frozen=True)
+class Value:
+    truth: Tensor
+    lanes: Sequence[Tensor] = ()
+    """Empty while every honest implementation has exactly the truth."""
+    grain: Format | None = None
+    """Set while it holds raw inputs. The arithmetic that consumes them perturbs them by one rounding,
+    since an honest implementation may regroup terms that cancel exactly in the reference."""
+    twin: Tensor | None = None
+    """For a value that depends on no input: the same value under real fp32 rounding. Decisions follow it,
+    because floor(10 * 0.7) in a size or a bucket means 7, although the truth is 6.9999999."""
+
+
+@cache
+def _pool(device: torch.device) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.empty(2 * _POOL, dtype=torch.float64).uniform_(-_WIDTH, _WIDTH, generator=generator).to(device)
+
+
+class Ensemble:
+    """An `Arithmetic`. With `gain` above 1 the noise is exaggerated, to find near ties and near overflow."""
+
+    def __init__(self, lanes: int = 0, seed: int = 0, gain: float = 1.0, narrow: Format | None = None) -> None:
+        self.count, self.gain, self.narrow = lanes, gain, narrow
+        self.forked = False
+        """Whether some lane would have taken another branch than the truth."""
+        self._random = random.Random(seed)
+
+    def argument(self, tensor: Tensor, fmt: Format | None) -> Value:
+        # A mask is exact. One rounding of it, times a fill of -3e38, would drown everything else.
+        if not self.count or fmt is None or bool(((tensor == 0) | (tensor == 1)).all()):
+            return Value(tensor)
+        return Value(tensor, grain=self._format(fmt))
+
+    def constant(self, tensor: Tensor, fmt: Format | None) -> Value:
+        narrow = self._format(fmt)
+        if narrow is not None and narrow is not fmt and not torch.equal(narrow.round(tensor), tensor):
+            return Value(tensor, grain=narrow)
+        return Value(tensor, twin=tensor)
+
+    def peek(self, value: Value) -> Tensor:
+        return value.truth
+
+    def branch(self, value: Value) -> int:
+        self.forked |= bool(value.lanes)
+        return int(value.truth.item())
+
+    def apply(self, step: Step, operands: Sequence[Value]) -> list[Value]:
+        formats = [self._format(fmt) for fmt in step.formats]
+        args = [value.truth if step.any_width else widen(value.truth) for value in operands]
+        truths = list(step.run(*args))
+        twins = self._twins(step, operands, truths, formats)
+        if step.kind is Kind.DECIDES and step.jitter is None and all(twin is not None for twin in twins):
+            return [Value(twin, twin=twin) for twin in twins if twin is not None]
+        grain = None if step.kind is Kind.COMPUTES else coarsest(*(value.grain for value in operands))
+        values = [
+            Value(truth, grain=grain if fmt else None, twin=twin)
+            for truth, twin, fmt in zip(truths, twins, formats, strict=True)
+        ]
+        if not self.count:
+            return values
+        lanes = self._lanes(step, operands, args, truths)
+        for i, fmt in enumerate(formats):
+            results = [lane[i] for lane in lanes]
+            if fmt and step.kind in (Kind.COMPUTES, Kind.ROUNDS):
+                site = Site(args, truths[i], fmt, [value.grain for value in operands])
+                certain = not results and (step.kind is Kind.ROUNDS or not any(site.grains))
+                terms = self._terms(step, i, site, certain)
+                if terms:
+                    starts = results or [truths[i]] * self.count
+                    results = [self._disturb(y, terms, fmt, lane) for lane, y in enumerate(starts)]
+            elif fmt is None or step.kind is Kind.DECIDES:
+                results = [] if all(torch.equal(y, truths[i]) for y in results) else results
+            values[i] = replace(values[i], lanes=results)
+        return values
+
+    def _format(self, fmt: Format | None) -> Format | None:
+        return self.narrow if self.narrow and fmt is FP32 else fmt
+
+    def _twins(
+        self, step: Step, operands: Sequence[Value], truths: list[Tensor], formats: list[Format | None]
+    ) -> Sequence[Tensor | None]:
+        known = [value.twin for value in operands if value.twin is not None]
+        if len(known) < len(operands):
+            return [None] * len(truths)
+        same = all(value.twin is value.truth for value in operands)
+        results = truths if same else step.run(*map(widen, known))
+        if step.kind in (Kind.MOVES, Kind.DECIDES):
+            return results
+        twins: list[Tensor | None] = []
+        for result, fmt in zip(results, formats, strict=True):
+            rounded = fmt.round(result) if fmt and not result.is_complex() else result
+            # Runtimes disagree on whether they honour a 16-bit rounding, so nothing can be decided by one.
+            doubtful = fmt is not None and fmt.bits < FP32.bits and not torch.equal(rounded, result)
+            twins.append(None if doubtful else rounded)
+        return twins
+
+    def _lanes(
+        self, step: Step, operands: Sequence[Value], args: list[Tensor], truths: list[Tensor]
+    ) -> list[Sequence[Tensor]]:
+        """The step's results on each lane's operands; none if those are the truth's."""
+        doubts: dict[int, Tensor] = {}
+        if step.kind is Kind.COMPUTES and step.perturbs:
+            doubts = {i: _rounding(args[i], value.grain) for i, value in enumerate(operands) if value.grain}
+        if step.jitter and (doubt := step.jitter(args, not operands[0].lanes)) is not None:
+            doubts[0] = _finite(doubt)
+        inherited = any(value.lanes for value in operands)
+        if not doubts and not inherited:
+            return []
+        lanes = []
+        for lane in range(self.count):
+            own = [widen(v.lanes[lane]) if v.lanes else arg for v, arg in zip(operands, args, strict=True)]
+            for i, doubt in doubts.items():
+                own[i] = torch.addcmul(own[i], doubt, self._draw(doubt.shape, own[i]), value=self.gain)
+            results = _follow(step, own, args, truths)
+            if not inherited:  # A nudge out of the domain, such as acos(1 + ulp), is no honest result.
+                results = [torch.where(y.isnan(), truth, y) for y, truth in zip(results, truths, strict=True)]
+            lanes.append(results)
+        return lanes
+
+    def _terms(self, step: Step, index: int, site: Site, certain: bool) -> list[Term]:
+        truth, fmt = site.result, site.format
+        if not truth.numel():
+            return []
+        inexact = None
+        if certain and not truth.is_complex():
+            # From exact operands, a result that the format can hold is exact too: sizes, counts, masks.
+            inexact = (truth.round() if fmt is FP64 else fmt.round(truth)) != truth
+            if not inexact.any():
+                return []
+        inside = (approximate if index else step.noise)(site) if step.noise else []
+        own = _rounding(truth, fmt)
+        for term in inside:
+            if term.shared is None:
+                own = torch.hypot(own, _finite(term.scale).reshape(truth.shape))
+        shared = [Term(_finite(term.scale), term.shared) for term in inside if term.shared is not None]
+        return [Term(own if inexact is None else own * inexact), *shared]
+
+    def _disturb(self, y: Tensor, terms: list[Term], fmt: Format, lane: int) -> Tensor:
+        own, *shared = terms
+        y = torch.addcmul(y, own.scale, self._draw(y.shape, y), value=self.gain)
+        for term in shared:
+            y.add_((term.scale * self._draw(term.shared or (), y)).reshape(y.shape), alpha=self.gain)
+        # An honest implementation may overflow where the program's own format does, or may be wider there.
+        if self.gain > 1 and lane % 2 == 0 and not y.is_complex():
+            y = torch.where(y.abs() > fmt.largest, y * math.inf, y)
+        return y
+
+    def _draw(self, shape: Sequence[int], like: Tensor) -> Tensor:
+        """Unit noise. Windows on one pool cost nothing, where a generator would dominate the run."""
+        if like.is_complex():
+            return torch.complex(self._draw(shape, like.real), self._draw(shape, like.real))
+        count = math.prod(shape)
+        windows = [
+            _pool(like.device).narrow(0, self._random.randrange(_POOL), min(_POOL, count - start))
+            for start in range(0, max(count, 1), _POOL)
+        ]
+        return (windows[0] if len(windows) == 1 else torch.cat(windows)).view(tuple(shape))
+
+
+def _rounding(x: Tensor, fmt: Format) -> Tensor:
+    """The RMS error of rounding `x`. Underflow can take a value to zero, but not past it."""
+    size = x.abs()
+    error = (size * fmt.unit).clamp_(min=fmt.finest / math.sqrt(12))
+    return _finite(torch.minimum(error, size.div_(_WIDTH), out=error))
+
+
+def _finite(scale: Tensor) -> Tensor:
+    return scale.nan_to_num(0.0, 0.0, 0.0)
+
+
+def _follow(step: Step, own: list[Tensor], args: list[Tensor], truths: list[Tensor]) -> Sequence[Tensor]:
+    """Run a lane. If a near tie changed a size or an index so that it cannot follow, it borrows the truth's."""
+    for borrow in (False, True):
+        if borrow:
+            own = [x if is_inexact(x) else arg for x, arg in zip(own, args, strict=True)]
+        try:
+            results = step.run(*own)
+        except (RuntimeError, IndexError, ValueError) as error:
+            if is_out_of_memory(error):
+                raise
+            continue
+        if all(y.shape == truth.shape for y, truth in zip(results, truths, strict=True)):
+            return results
+    return truths
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)

@@ -1,0 +1,1 @@
+"""Reports. They read findings and nothing else."""

@@ -1,0 +1,1 @@
+"""Runners produce outputs and say how they did it. They never judge."""
