@@ -1,0 +1,81 @@
+"""`check` and `assert_matches`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from opassay.checks.kernel import Options
+from opassay.data.cases import Fixed, Function, name_of
+from opassay.data.errors import UsageError
+from opassay.data.findings import Result, Status
+from opassay.engine.kernel_job import check_kernel, variant_of
+
+
+def check(
+    candidate: Function,
+    reference: Function,
+    *args: Any,
+    domains: Mapping[int, str] | None = None,
+    budget: Fixed | None = None,
+    repeats: int = 200,
+    seed: int = 0,
+    regimes: Sequence[str] | None = None,
+) -> Result:
+    """Judge whether `candidate(*args)` is an honest implementation of `reference(*args)`.
+
+    The reference runs in float64 to give the truth, and the error allowed per element is derived from it.
+    The arguments are then varied, and the call is repeated. `args` are never changed.
+
+    Args:
+        domains: By position, arguments that cannot take any value: "fixed", "positive" or "unit" (0 to 1).
+        budget: A `Fixed` tolerance to use in place of the derived one.
+        repeats: How many more calls must stay in budget.
+        seed: Seeds the budget's noise and the regimes.
+        regimes: Names or families of the regimes to try; all by default.
+
+    Raises:
+        UsageError: If an option is wrong, or the reference itself cannot run on `args`.
+    """
+    if not callable(candidate) or not callable(reference):
+        raise UsageError("The candidate and the reference must be functions. Write check(kernel, reference, x).")
+    if budget is not None and not isinstance(budget, Fixed):
+        raise UsageError(f"{budget!r} is no budget. Leave it out, or write budget=Fixed(atol, rtol).")
+    if not isinstance(repeats, int) or repeats < 0:
+        raise UsageError(f"repeats={repeats!r} is no count. Give a whole number of 0 or more.")
+    chosen = [regimes] if isinstance(regimes, str) else regimes
+    options = Options(dict(domains or {}), budget, seed, chosen)
+
+    def replay(evidence: dict[str, Any]) -> str:
+        # A glitch or a reused buffer takes more than one call to show.
+        several = evidence.get("glitch") or evidence["fault"] == "reused_output"
+        settings = {
+            "domains": options.domains or None,
+            "budget": budget,
+            "repeats": None if repeats == 200 else repeats,
+            "seed": seed,
+            "regimes": chosen if several else [evidence["regime"]],
+        }
+        keywords = ", ".join(f"{key}={value!r}" for key, value in settings.items() if value is not None)
+        return f"oa.check(candidate, reference, *args, {keywords})"
+
+    return check_kernel(
+        candidate,
+        reference,
+        args,
+        options,
+        case=name_of(candidate),
+        variant=variant_of(args),
+        repeats=repeats,
+        bitwise=False,
+        replay=replay,
+    )
+
+
+def assert_matches(candidate: Function, reference: Function, *args: Any, **options: Any) -> None:
+    """`check`, raising `AssertionError` with the explanation unless it passes.
+
+    An inconclusive result raises too, since a test that cannot fail should not be green.
+    """
+    __tracebackhide__ = True
+    result = check(candidate, reference, *args, **options)
+    if not result:
+        raise AssertionError("\n".join(str(f) for f in result.findings if f.status not in (Status.PASS, Status.SKIP)))

@@ -1,0 +1,84 @@
+"""A verdict in words: how far, and where."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from opassay.checks.verdict import Verdict, resolution
+from opassay.oracle.budget import Budget, deviation, real
+
+NO_POWER = (
+    "The check has no power on {output}: an output of all zeros would pass too. "
+    "Use inputs on which the result stands clear of the allowed error."
+)
+
+
+def describe_failure(verdict: Verdict, actual: Tensor, budget: Budget, output: str) -> tuple[str, dict[str, Any]]:
+    """One sentence and its evidence. `output` names the output inside a sentence."""
+    actual, wrong = real(actual).to(budget.truth.device), verdict.ratio > 1
+    evidence = measurements(verdict, actual, budget) | {"fault": verdict.fault, "wrong": int(wrong.sum())}
+    times = f"{verdict.score:.3g}x the budget" if verdict.score < 1000 else f"{verdict.score:.2g}x the budget"
+    if verdict.fault == "new_nonfinite":
+        sentence = f"NaN or infinity in {output} where the truth is finite, {locate(wrong)}."
+    elif verdict.fault == "lost_nonfinite":
+        sentence = f"A NaN or infinity of the truth is missing from {output}, {locate(wrong)}."
+    elif verdict.fault == "peak" and not verdict.allowed[wrong].any():
+        sentence = f"Off by up to {evidence['max_abs']:.3g} in {output}, which must be exact, {locate(wrong)}."
+    elif verdict.fault == "peak":
+        sentence = f"Error in {output} is {times}, {locate(wrong)}."
+    elif verdict.fault == "rms":
+        sentence = f"RMS error of {output} is {times}: it is too noisy throughout, though no element stands out."
+    else:
+        outward, upward = verdict.bias
+        if abs(outward) >= abs(upward):
+            way = "away from zero" if outward > 0 else "toward zero, as when a store truncates"
+        else:
+            way = "upward" if upward > 0 else "downward"
+        sentence = f"Mean error of {output} is {times}: it is biased {way}."
+    index = tuple(int(i) for i in np.unravel_index(int(verdict.ratio.argmax()), tuple(actual.shape)))
+    evidence["worst"] = {
+        "index": list(index),
+        "got": actual[index].item(),
+        "true": budget.truth[index].item(),
+        "allowed": float(verdict.allowed[index]),
+    }
+    return sentence, evidence
+
+
+def measurements(verdict: Verdict, actual: Tensor, budget: Budget) -> dict[str, Any]:
+    error = deviation(real(actual).to(budget.truth.device), budget.truth).abs().nan_to_num_(0.0, 0.0)
+    return {
+        "score": verdict.score,
+        "scores": verdict.scores,
+        "max_abs": float(error.max()) if error.numel() else 0.0,
+        "resolution": resolution(budget),
+        "elements": error.numel(),
+        "near_ties": budget.near_ties,
+    }
+
+
+def locate(wrong: Tensor) -> str:
+    count, total = int(wrong.sum()), wrong.numel()
+    if count == total:
+        return "in every element" if total > 1 else "in its only element"
+    spans = [span for axis in range(wrong.ndim) if count > 1 and (span := _span(wrong, axis, count))]
+    where = f", all in {' and '.join(spans)}" if spans else ""
+    return f"in {count:,} of {total:,} elements{where}"
+
+
+def _span(wrong: Tensor, axis: int, count: int) -> str | None:
+    """The part of an axis that holds every wrong element, if chance would not have put them there."""
+    size = wrong.shape[axis]
+    hit = torch.nonzero(wrong.movedim(axis, 0).reshape(size, -1).any(1)).flatten()
+    first, last = int(hit[0]), int(hit[-1])
+    if ((last - first + 1) / size) ** (count - 1) > 0.01:
+        return None
+    if first == last:
+        return f"index {first} of {size} along axis {axis}"
+    if last == size - 1:
+        return f"the last {size - first} of {size} along axis {axis}"
+    if first == 0:
+        return f"the first {last + 1} of {size} along axis {axis}"
+    return f"indices {first} to {last} along axis {axis}"

@@ -1,0 +1,114 @@
+"""One trial of a kernel: one set of arguments, and the verdict on what the candidate makes of them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opassay.checks.describe import describe_failure
+from opassay.checks.verdict import Verdict, judge
+from opassay.data.cases import DTYPES, Fixed
+from opassay.oracle.budget import Budget, deviation, real
+from opassay.oracle.kernel.reference import Expectation
+from opassay.oracle.kernel.regimes import Regime
+
+# A few lanes give a rough sigma, so they may only pass a result that is well inside its limits.
+CLEAR_PASS = 0.7
+
+
+@dataclass(frozen=True)
+class Fault:
+    message: str
+    evidence: dict[str, Any] = field(default_factory=dict)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    name = str(dtype).removeprefix("torch.")
+    return next((short for short, long in DTYPES.items() if long == name), name)
+
+
+@dataclass
+class Trial:
+    regime: Regime
+    tensors: list[Tensor]
+    expectation: Expectation
+    names: Sequence[str]
+    """Of the outputs, as they are called in a sentence."""
+    fixed: Fixed | None
+    budgets: list[Budget] = field(default_factory=list)
+    verdicts: list[Verdict] = field(default_factory=list)
+
+    @property
+    def score(self) -> float:
+        return max((verdict.score for verdict in self.verdicts), default=0.0)
+
+    def reference_breaks_down(self) -> bool:
+        """Whether these arguments overflow the reference, or leave its domain. No kernel is bound by them."""
+        planted = self.regime.planted
+        if planted is not None and math.isnan(planted):
+            return False
+        infinities = sum(int(x.double().isinf().sum()) for x in self.tensors) if planted else 0
+        for eager, budget in zip(self.expectation.eager, self.expectation.oracle.budgets(), strict=True):
+            own, truth = real(eager).double(), budget.truth.double()
+            if math.isfinite(own.sum() + truth.sum()):
+                continue
+            if (own.isfinite() != truth.isfinite()).any() or truth.isnan().any():
+                return True
+            if planted and int(truth.isinf().sum()) > infinities:
+                return True
+        return False
+
+    def fault_in(self, outputs: Sequence[Tensor]) -> Fault | None:
+        if fault := self._mismatch(outputs):
+            return fault
+        oracle = self.expectation.oracle
+        if self.fixed is not None:
+            self._judge(outputs, oracle.budgets())
+        elif all(self._judge(outputs, stage()) > CLEAR_PASS for stage in (oracle.budgets, oracle.first_look)):
+            if self._judge(outputs, oracle.full()) > 1:
+                self._judge(outputs, list(map(self._admit_reference, self.expectation.eager, oracle.full())))
+        for name, output, budget, verdict in zip(self.names, outputs, self.budgets, self.verdicts, strict=True):
+            if verdict.fault:
+                return Fault(*describe_failure(verdict, output, budget, name))
+        return None
+
+    def _mismatch(self, outputs: Sequence[Tensor]) -> Fault | None:
+        eager = self.expectation.eager
+        if len(outputs) != len(eager):
+            message = f"The candidate gives {len(outputs)} outputs, and the reference {len(eager)}."
+            return Fault(message, {"fault": "outputs"})
+        for name, got, want in zip(self.names, outputs, eager, strict=True):
+            if got.shape != want.shape:
+                message = f"The shape of {name} is {list(got.shape)}, and should be {list(want.shape)}."
+                return Fault(message, {"fault": "shape"})
+            if got.dtype != want.dtype:
+                message = f"The dtype of {name} is {dtype_name(got.dtype)}, and should be {dtype_name(want.dtype)}."
+                return Fault(message, {"fault": "dtype"})
+        return None
+
+    def _judge(self, outputs: Sequence[Tensor], budgets: list[Budget]) -> float:
+        self.budgets = budgets
+        self.verdicts = [self._verdict(output, budget) for output, budget in zip(outputs, budgets, strict=True)]
+        return self.score
+
+    def _verdict(self, output: Tensor, budget: Budget) -> Verdict:
+        return judge(output, budget, self.fixed, nan_spreads=math.isnan(self.regime.planted or 0.0))
+
+    def _admit_reference(self, eager: Tensor, budget: Budget) -> Budget:
+        """The reference is honest by definition. Where it lands outside the model, the budget takes it in."""
+        if not self._verdict(eager, budget).fault:
+            return budget
+        error = deviation(real(eager), budget.truth).abs()
+        broke = real(eager).double().isfinite() != budget.truth.double().isfinite()
+        error.nan_to_num_(0.0, 0.0)
+        if budget.format and error.ndim:
+            error = torch.maximum(error, error.square().mean(-1, keepdim=True).sqrt() / 2)
+        return replace(
+            budget,
+            sigma=torch.hypot(budget.sigma, error),
+            pooled=torch.hypot(budget.pooled, error),
+            may_break=broke if budget.may_break is None else broke | budget.may_break,
+        )

@@ -1,0 +1,53 @@
+"""All the checks of one candidate on one set of arguments."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from opassay.checks.kernel import Answer, Options, Subject, check_accuracy
+from opassay.checks.kernel_trial import dtype_name
+from opassay.checks.stability import check_stability
+from opassay.data.cases import Function
+from opassay.data.errors import NoTruth
+from opassay.data.findings import Finding, Result, Status
+
+
+def variant_of(args: Sequence[Any]) -> dict[str, str]:
+    tensors = [leaf for leaf in tree_leaves(tuple(args)) if isinstance(leaf, Tensor)]
+    lead = next((x for x in tensors if x.is_floating_point()), tensors[0] if tensors else torch.empty(0))
+    return {"backend": "torch", "device": lead.device.type, "dtype": dtype_name(lead.dtype)}
+
+
+def check_kernel(
+    candidate: Function,
+    reference: Function,
+    args: Sequence[Any],
+    options: Options,
+    *,
+    case: str,
+    variant: dict[str, str],
+    repeats: int,
+    bitwise: bool,
+    replay: Callable[[dict[str, Any]], str],
+) -> Result:
+    """`replay` turns the evidence of a failure into the way to see it again."""
+    try:
+        subject = Subject(candidate, reference, args, options)
+        answers = {"accuracy": check_accuracy(subject)}
+        if repeats and answers["accuracy"].status is Status.FAIL:
+            answers["stability"] = Answer(Status.SKIP, "Not tried, since accuracy failed.", {})
+        elif repeats:
+            answers["stability"] = check_stability(subject, repeats, bitwise)
+    except NoTruth as error:
+        return Result((Finding(case, variant, "accuracy", Status.INCONCLUSIVE, str(error)),))
+    findings, failing = [], None
+    for check, answer in answers.items():
+        evidence = answer.evidence | {"seed": options.seed}
+        if answer.failing is not None:
+            evidence["replay"] = replay(evidence)
+            failing = subject.signature.args(answer.failing)
+        findings.append(Finding(case, variant, check, answer.status, answer.message, evidence))
+    return Result(tuple(findings), failing)

@@ -1,0 +1,109 @@
+"""Turns a recorded torch operator into steps that run in float64."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opassay.oracle import noise
+from opassay.oracle.formats import FP32, format_of, wide_dtype, widen
+from opassay.oracle.kernel import aten
+from opassay.oracle.kernel.recording import Call, tensors_of
+from opassay.oracle.steps import Kind, Step
+
+_CASTS = ("_to_copy", "copy")
+
+
+def lower(call: Call, narrow_operators: set[str]) -> list[Step]:
+    """The first step takes the call's operands, and a second one takes the first's results.
+
+    Operators that turn out to have no float64 form are added to `narrow_operators`.
+    """
+    name, formats = call.name, [format_of(dtype) for dtype in call.dtypes]
+    if name == "view" and isinstance(call.args[1], torch.dtype):
+        return [Step(name, lambda *xs: _as_recorded(call, xs), formats, Kind.DECIDES)]
+    if name in ("view", "_unsafe_view"):  # A noisy copy need not have the strides that the view relied on.
+        return [Step(name, lambda x: [x.reshape(call.args[1])], formats, Kind.MOVES)]
+
+    def run(*tensors: Tensor) -> list[Tensor]:
+        if name == "_scaled_mm":
+            return [aten.scaled_mm(_named(call, tensors))]
+        if name not in narrow_operators:
+            try:
+                return [widen(y) for y in _invoke(call, tensors, wide_dtype)]
+            except Exception:
+                results = _as_recorded(call, tensors)  # If this fails too, float64 was not the trouble.
+                narrow_operators.add(name)
+                return results
+        return _as_recorded(call, tensors)
+
+    kind = _kind(call)
+    step = Step(name, run, formats, kind)
+    target = call.dtypes[0]
+    to_fp8 = target.is_floating_point and formats[0] is None
+    if kind is Kind.COMPUTES:
+        formats = [FP32] if to_fp8 else formats
+        step = Step(name, run, formats, kind, _noise(call), perturbs=name not in aten.BILINEAR)
+    elif name in ("topk", "sort") and not call.kwargs.get("stable"):
+        step = Step(name, run, formats, kind, jitter=_break_ties)
+    if to_fp8 and (kind is Kind.COMPUTES or name in _CASTS):
+        return [step, Step(name, lambda x: [x.float().to(target).double()], [None], Kind.DECIDES)]
+    return [step]
+
+
+def _kind(call: Call) -> Kind:
+    name, target = call.name.removesuffix("_copy") or call.name, call.dtypes[0]
+    if call.op.is_view or call.name in aten.KINDS:
+        return aten.KINDS.get(call.name, Kind.MOVES)
+    if not (target.is_floating_point or target.is_complex):
+        return Kind.DECIDES
+    if call.name in _CASTS:
+        source = call.operand_dtypes[-1]
+        return Kind.MOVES if source == target or format_of(target) is None else Kind.ROUNDS
+    if name in ("scatter", "index_put") and not (call.kwargs.get("reduce") or call.args[3:] == (True,)):
+        return Kind.MOVES
+    return Kind.COMPUTES
+
+
+def _noise(call: Call) -> noise.Noise | None:
+    if model := aten.MODELS.get(call.name):
+        return lambda site: model(site, _named(call, site.operands))
+    if call.name in aten.ROUNDED_ONCE:
+        return None
+    if torch.Tag.pointwise in call.op.tags:
+        return noise.approximate
+    return lambda site: noise.measured(site, lambda: _invoke(call, [_single(x) for x in site.operands], _fp32)[0])
+
+
+def _break_ties(operands: Sequence[Tensor], exact: bool) -> Tensor | None:
+    """torch does not say in which order equal values are ranked."""
+    x = operands[0]
+    return x.abs() * 1e-15 + 1e-300 if x.is_floating_point() else None
+
+
+def _invoke(call: Call, tensors: Sequence[Tensor], retype: Callable[[torch.dtype], torch.dtype]) -> list[Tensor]:
+    args, kwargs = call.bind(tensors, retype)
+    if call.name in ("_softmax", "_log_softmax"):
+        args[2] = False  # half_to_float
+    return tensors_of(call.op(*args, **kwargs))
+
+
+def _as_recorded(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
+    narrow = [x.to(dtype) for x, dtype in zip(tensors, call.operand_dtypes, strict=True)]
+    return [widen(y) for y in _invoke(call, narrow, lambda dtype: dtype)]
+
+
+def _fp32(dtype: torch.dtype) -> torch.dtype:
+    return {torch.float64: torch.float32, torch.complex128: torch.complex64}.get(wide_dtype(dtype), dtype)
+
+
+def _single(x: Tensor) -> Tensor:
+    return x.to(_fp32(x.dtype))
+
+
+def _named(call: Call, tensors: Sequence[Tensor]) -> dict[str, Any]:
+    args, kwargs = call.bind(tensors, wide_dtype)
+    parameters = call.op._schema.arguments
+    defaults = {p.name: p.default_value for p in parameters if p.has_default_value()}
+    return defaults | {p.name: x for p, x in zip(parameters, args, strict=False)} | kwargs

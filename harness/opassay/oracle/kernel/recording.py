@@ -1,0 +1,146 @@
+"""Records the torch operators that a reference calls, with the dtype of every result.
+
+The reference runs on its real arguments, so `x.dtype` and `torch.finfo` mean what its author meant. The
+recording is then replayed in float64.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Flat = Callable[..., Sequence[Tensor]]
+"""A function from tensors to tensors."""
+
+
+@dataclass(frozen=True)
+class Hole:
+    """Stands for the tensor operand with this number."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Call:
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    operands: list[int]
+    operand_dtypes: list[torch.dtype]
+    results: list[int]
+    dtypes: list[torch.dtype]
+
+    @property
+    def name(self) -> str:
+        return str(self.op._schema.name.partition("::")[2])
+
+    def bind(self, tensors: Sequence[Tensor], retype: Callable[[torch.dtype], torch.dtype]) -> tuple[Any, Any]:
+        def fill(x: Any) -> Any:
+            if isinstance(x, Hole):
+                return tensors[x.index]
+            if isinstance(x, list):
+                return [fill(item) for item in x]
+            return retype(x) if isinstance(x, torch.dtype) else x
+
+        return [fill(x) for x in self.args], {key: fill(x) for key, x in self.kwargs.items()}
+
+
+@dataclass
+class Recording:
+    """Tensors are numbered: first the arguments, then constants and results as they appear."""
+
+    calls: list[Call] = field(default_factory=list)
+    constants: dict[int, Tensor] = field(default_factory=dict)
+    outputs: list[int] = field(default_factory=list)
+    width: int = 0
+    """Elements in the largest tensor."""
+    mutates: bool = False
+    random: bool = False
+
+
+def tensors_of(result: Any) -> list[Tensor]:
+    return [x for x in (result if isinstance(result, tuple | list) else [result]) if isinstance(x, Tensor)]
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, arguments: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.recording = Recording()
+        self._alive: list[Tensor] = []  # so that no id is used twice
+        self._numbers: dict[int, int] = {}
+        for tensor in arguments:
+            self._register(tensor)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # The guard imports torch._dynamo, which takes seconds; `record` forces eager instead.
+
+    def _register(self, tensor: Tensor) -> int:
+        self._numbers[id(tensor)] = len(self._alive)
+        self._alive.append(tensor)
+        self.recording.width = max(self.recording.width, tensor.numel())
+        return len(self._alive) - 1
+
+    def number(self, tensor: Tensor) -> int:
+        if id(tensor) not in self._numbers:
+            self.recording.constants[self._register(tensor)] = tensor.detach()
+        return self._numbers[id(tensor)]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operands: list[Tensor] = []
+
+        def punch(x: Any) -> Any:
+            if isinstance(x, Tensor):
+                operands.append(x)
+                return Hole(len(operands) - 1)
+            return [punch(item) for item in x] if isinstance(x, list | tuple) else x
+
+        kwargs = kwargs or {}
+        holed = tuple(map(punch, args)), {key: punch(x) for key, x in kwargs.items()}
+        numbers = [self.number(x) for x in operands]
+        result = func(*args, **kwargs)
+        results = tensors_of(result)
+        self.recording.mutates |= func._schema.is_mutable
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            self.recording.random = True
+            self.recording.constants |= {self._register(y): y.clone() for y in results}
+        elif results:
+            made = [self._register(y) for y in results]
+            self.recording.calls.append(
+                Call(func, *holed, numbers, [x.dtype for x in operands], made, [y.dtype for y in results])
+            )
+        return result
+
+
+def eager_operators() -> ExitStack:
+    """A context in which compiled functions and fused attention run as the plain operators that define them."""
+    stack = ExitStack()
+    stack.enter_context(torch.no_grad())
+    stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+    if "torch._dynamo" in sys.modules:
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+    return stack
+
+
+def record(function: Flat, arguments: Sequence[Tensor], functional: bool = False) -> tuple[Recording, list[Tensor]]:
+    """With `functional`, in-place operators are recorded as their pure equivalents."""
+    copies = [x.clone(memory_format=torch.contiguous_format) for x in arguments]
+    with eager_operators(), _Recorder(copies) as recorder:
+        outputs = list((torch.func.functionalize(function) if functional else function)(*copies))
+    recorder.recording.outputs = [recorder.number(y) for y in outputs]
+    return recorder.recording, outputs
+
+
+def replay(recording: Recording, arguments: Sequence[Tensor]) -> list[Tensor]:
+    """Run a recording as it was recorded, on other arguments."""
+    values = dict(enumerate(arguments)) | recording.constants
+    for call in recording.calls:
+        args, kwargs = call.bind([values[number] for number in call.operands], lambda dtype: dtype)
+        values.update(zip(call.results, tensors_of(call.op(*args, **kwargs)), strict=True))
+    return [values[number] for number in recording.outputs]

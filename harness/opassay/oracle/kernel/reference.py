@@ -1,0 +1,164 @@
+"""The oracle for a reference written in torch."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+from opassay.data.errors import NoTruth, brief
+from opassay.oracle import noise
+from opassay.oracle.budget import Evaluate, Oracle
+from opassay.oracle.ensemble import Ensemble, Value
+from opassay.oracle.formats import FP32, Format, format_of, is_inexact, wide_dtype, widen
+from opassay.oracle.kernel.lowering import lower
+from opassay.oracle.kernel.recording import Flat, Recording, eager_operators, record, replay, tensors_of
+from opassay.oracle.steps import Step
+
+# Tensors alive at once in a typical reference, to size the batches of lanes.
+_LIVE_TENSORS = 4
+
+
+@dataclass(frozen=True)
+class Expectation:
+    eager: list[Tensor]
+    """The reference's own outputs, which set the dtypes and shapes."""
+    oracle: Oracle
+
+
+class Reference:
+    """A reference is replayed operator by operator where it can be, and is one opaque step where it cannot.
+
+    It cannot when values leave torch and come back: through `.item()`, numpy or an extension.
+    """
+
+    def __init__(self, function: Flat, example: Sequence[Tensor], free: Sequence[bool], seed: int) -> None:
+        self._function, self._seed = function, seed
+        self._narrow_operators: set[str] = set()
+        recording, outputs = record(function, example)
+        if recording.random and not all(map(same_bits, outputs, record(function, example)[1])):
+            raise NoTruth("The reference draws random numbers. Draw them outside and pass them as an argument.")
+        self._functional = recording.mutates
+        self._opaque = not self._replays(example, free, recording)
+
+    @property
+    def notes(self) -> list[str]:
+        notes = []
+        if self._opaque:
+            notes.append("the reference could not be followed step by step, so its budget is measured as a whole")
+        if self._narrow_operators:
+            notes.append(f"{', '.join(sorted(self._narrow_operators))} has no float64 form and ran as written")
+        return notes
+
+    def expect(self, arguments: Sequence[Tensor]) -> Expectation:
+        recording, eager = record(self._function, arguments, self._functional and not self._opaque)
+        arguments = [x.contiguous() for x in arguments]
+        formats = [format_of(y.dtype) for y in eager]
+        evaluate: Evaluate
+        if self._opaque:
+            evaluate = partial(self._evaluate_whole, arguments, eager)
+        else:
+            steps = [lower(call, self._narrow_operators) for call in recording.calls]
+            evaluate = partial(_evaluate_steps, recording, steps, arguments, formats)
+        return Expectation(eager, Oracle(evaluate, recording.width * 8 * _LIVE_TENSORS, self._seed))
+
+    def _replays(self, example: Sequence[Tensor], free: Sequence[bool], recording: Recording) -> bool:
+        """Whether the recording, replayed on other values, gives what the reference gives on them."""
+        vary = free if any(free) else [x.is_floating_point() for x in example]
+        other = [(widen(x) * 0.83).to(x.dtype) if v else x for x, v in zip(example, vary, strict=True)]
+        try:
+            if self._functional:
+                recording = record(self._function, example, functional=True)[0]
+            replayed = replay(recording, [x.clone(memory_format=torch.contiguous_format) for x in other])
+            expected = record(self._function, other, self._functional)[1]
+            return len(replayed) == len(expected) and all(map(same_bits, replayed, expected))
+        except Exception:  # Whatever went wrong, the opaque route does not depend on it.
+            return False
+
+    def _evaluate_whole(
+        self, arguments: Sequence[Tensor], eager: Sequence[Tensor], ensemble: Ensemble
+    ) -> list[tuple[Value, Format | None]]:
+        def run(*tensors: Tensor) -> list[Tensor]:
+            try:
+                with eager_operators(), _default_float64(), _Float64():
+                    return [widen(y) for y in self._function(*(x.clone() for x in tensors))]
+            except Exception as error:
+                raise NoTruth(
+                    f"The reference cannot run in float64 ({brief(error)}). Write it with plain torch operators."
+                ) from error
+
+        def in_fp32() -> Tensor:
+            single = [x.float() if format_of(x.dtype) else x.clone() for x in arguments]
+            return widen(self._function(*single)[0])
+
+        formats = [format_of(y.dtype) for y in eager]
+        step = Step("reference", run, formats, noise=lambda site: noise.measured(site, in_fp32))
+        values = ensemble.apply(step, [ensemble.argument(x, format_of(x.dtype)) for x in arguments])
+        return list(zip(values, formats, strict=True))
+
+
+def _evaluate_steps(
+    recording: Recording,
+    steps: Sequence[Sequence[Step]],
+    arguments: Sequence[Tensor],
+    formats: Sequence[Format | None],
+    ensemble: Ensemble,
+) -> list[tuple[Value, Format | None]]:
+    values = {i: ensemble.argument(x, format_of(x.dtype)) for i, x in enumerate(arguments)}
+    values |= {i: ensemble.constant(x, format_of(x.dtype)) for i, x in recording.constants.items()}
+    last_use = {number: i for i, call in enumerate(recording.calls) for number in call.operands}
+    for i, (call, chain) in enumerate(zip(recording.calls, steps, strict=True)):
+        results = [values[number] for number in call.operands]
+        for step in chain:
+            results = ensemble.apply(step, results)
+        values.update(zip(call.results, results, strict=True))
+        for number in {*call.operands, *call.results}:
+            if last_use.get(number, i) == i and number not in recording.outputs:
+                del values[number]
+    return [(values[number], fmt) for number, fmt in zip(recording.outputs, formats, strict=True)]
+
+
+class _Float64(TorchDispatchMode):
+    """Keeps every operator in float64. Casts to fp8 still round."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widened(x: Any) -> Any:
+            if isinstance(x, torch.dtype) and format_of(x):
+                return wide_dtype(x)
+            return widen(x) if isinstance(x, Tensor) and not func._schema.is_mutable else x
+
+        args, kwargs = tree_map(widened, (args, kwargs or {}))
+        result = func(*args, **kwargs)
+        if any(format_of(y.dtype) is FP32 for y in tensors_of(result)) and not func._schema.is_mutable:
+            return tree_map(widened, result)
+        return result
+
+
+@contextmanager
+def _default_float64() -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return False
+    if not is_inexact(a):
+        return torch.equal(a, b)
+    if a.is_complex():
+        a, b = torch.view_as_real(a.resolve_conj()), torch.view_as_real(b.resolve_conj())
+    integer = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[a.element_size()]
+    return torch.equal(a.resolve_neg().view(integer), b.resolve_neg().view(integer))
