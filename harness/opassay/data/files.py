@@ -1,0 +1,22 @@
+"""What can be wrong with any file that a user names."""
+
+from pathlib import Path
+
+from opassay.data.errors import UsageError
+
+
+def require_file(path: Path, what: str) -> None:
+    """`what` names the file's role, such as "model"."""
+    try:
+        if path.is_dir():
+            raise UsageError(f"'{path}' is a folder. Give the {what} file inside it.")
+        with path.open("rb") as file:
+            head = file.read(64)
+    except FileNotFoundError:
+        raise UsageError(f"The {what} file '{path}' does not exist. Check the path.") from None
+    except OSError as error:
+        raise UsageError(f"Cannot read '{path}': {error.strerror}. Check the path and its permissions.") from None
+    if not head:
+        raise UsageError(f"The {what} file '{path}' is empty. Export or download it again.")
+    if head.startswith(b"version https://git-lfs"):
+        raise UsageError(f"'{path}' is a Git LFS pointer, not the {what} itself. Fetch it with `git lfs pull`.")

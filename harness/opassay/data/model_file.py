@@ -1,0 +1,144 @@
+"""ONNX models on disk. External weights stay there until they are needed."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto, helper, numpy_helper
+
+from opassay.data.binding import Spec
+from opassay.data.errors import UsageError, brief
+from opassay.data.files import require_file
+
+
+@dataclass(frozen=True)
+class Model:
+    path: Path
+    proto: onnx.ModelProto
+
+    @property
+    def inputs(self) -> list[Spec]:
+        """Those that have to be fed."""
+        stored = {tensor.name for tensor in self.proto.graph.initializer}
+        return [_spec(info, "Input") for info in self.proto.graph.input if info.name not in stored]
+
+    @property
+    def outputs(self) -> list[Spec]:
+        return [_spec(info, "Output") for info in self.proto.graph.output]
+
+    def array(self, tensor: TensorProto | SparseTensorProto) -> np.ndarray:
+        if isinstance(tensor, SparseTensorProto):
+            values, indices = self.array(tensor.values), self.array(tensor.indices)
+            dense = np.zeros(tuple(tensor.dims), values.dtype)
+            dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = values
+            return dense
+        if tensor.data_location == TensorProto.EXTERNAL:
+            # Read here and not by onnx, which refuses the symbolic links of a Hugging Face cache.
+            file, offset, length = _extent(tensor, self.path.parent)
+            with file.open("rb") as stream:
+                stream.seek(offset)
+                tensor = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=stream.read(length))
+        return numpy_helper.to_array(tensor)
+
+
+def load_model(path: Path) -> Model:
+    require_file(path, "model")
+    try:
+        proto = onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError:
+        proto = onnx.ModelProto()
+    if not proto.graph.output or not proto.opset_import:
+        raise UsageError(f"'{path}' is not an ONNX model, or is truncated. Export or download it again.")
+    for graph in graphs_of(proto.graph):
+        for tensor in (*graph.initializer, *(a.t for node in graph.node for a in node.attribute)):
+            if tensor.data_location == TensorProto.EXTERNAL:
+                _require_external(tensor, path)
+    _require_connected(proto.graph, set(), path)
+    model = Model(path, proto)
+    _ = model.inputs, model.outputs  # Types that cannot be judged are reported now, not in mid-run.
+    return model
+
+
+def invalidity(model: Model) -> str | None:
+    """What ONNX's own checker has against the model."""
+    try:
+        onnx.checker.check_model(model.path, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        return brief(error)
+    return None
+
+
+def graphs_of(graph: GraphProto) -> Iterator[GraphProto]:
+    yield graph
+    for node in graph.node:
+        for inner in _subgraphs(node):
+            yield from graphs_of(inner)
+
+
+def reads(node: NodeProto) -> Iterator[str]:
+    """The names that a node uses, from inside its subgraphs too."""
+    yield from node.input
+    for graph in _subgraphs(node):
+        yield from (output.name for output in graph.output)
+        for inner in graph.node:
+            yield from reads(inner)
+
+
+def _subgraphs(node: NodeProto) -> list[GraphProto]:
+    return [a.g for a in node.attribute if a.type == AttributeProto.GRAPH and not a.ref_attr_name]
+
+
+def _require_connected(graph: GraphProto, outer: set[str], path: Path) -> None:
+    """Also puts the nodes in order, since runtimes accept the unsorted graphs that some converters write."""
+    known = outer | {""} | {x.name for x in (*graph.input, *graph.initializer)}
+    known |= {tensor.values.name for tensor in graph.sparse_initializer}
+    makers = {name: i for i, node in enumerate(graph.node) for name in node.output if name}
+    for name in (*(n for node in graph.node for n in node.input), *(x.name for x in graph.output)):
+        if name not in known and name not in makers:
+            raise UsageError(f"'{path}' uses the value '{name}', which nothing produces. Export it again.")
+    needs = {i: {makers[name] for name in reads(node) if name in makers} - {i} for i, node in enumerate(graph.node)}
+    if any(j > i for i, earlier in needs.items() for j in earlier):
+        try:
+            nodes = [graph.node[i].SerializeToString() for i in TopologicalSorter(needs).static_order()]
+        except CycleError:
+            raise UsageError(f"The nodes of '{path}' form a cycle. Export it again.") from None
+        graph.ClearField("node")
+        graph.node.extend(map(NodeProto.FromString, nodes))
+    for node in graph.node:
+        for inner in _subgraphs(node):
+            _require_connected(inner, known | set(makers), path)
+
+
+def _extent(tensor: TensorProto, folder: Path) -> tuple[Path, int, int]:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = Path(entries.get("location", ""))
+    if location.is_absolute() or ".." in location.parts:
+        raise UsageError(f"The weights '{location}' lie outside the model's folder. Save them beside the model.")
+    whole = math.prod(tensor.dims) * np.dtype(helper.tensor_dtype_to_np_dtype(tensor.data_type)).itemsize
+    return folder / location, int(entries.get("offset", 0)), int(entries.get("length", whole))
+
+
+def _require_external(tensor: TensorProto, path: Path) -> None:
+    file, offset, length = _extent(tensor, path.parent)
+    if not file.exists():
+        raise UsageError(f"'{path}' keeps its weights in '{file}', which is missing. Put that file beside it.")
+    require_file(file, "weights")
+    if file.stat().st_size < offset + length:
+        raise UsageError(f"The weights file '{file}' is truncated. Export or download it again.")
+
+
+def _spec(info: onnx.ValueInfoProto, role: str) -> Spec:
+    kind = info.type.tensor_type
+    if kind.elem_type in (TensorProto.UNDEFINED, TensorProto.STRING):
+        raise UsageError(
+            f"{role} '{info.name}' is not a numeric tensor, and only those can be judged. Cut the graph where they "
+            "begin and end, with onnx.utils.extract_model."
+        )
+    dims = tuple(d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param for d in kind.shape.dim)
+    dtype = np.dtype(helper.tensor_dtype_to_np_dtype(kind.elem_type))
+    return Spec(info.name, dtype, dims if kind.HasField("shape") else None)

@@ -1,0 +1,156 @@
+"""Reads tensors as users hold them. Nothing here unpickles."""
+
+import base64
+import io
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import onnx
+import safetensors
+
+from opassay.data.binding import Arrays
+from opassay.data.errors import UsageError, brief
+from opassay.data.files import require_file
+
+Recorded = dict[str, list[Arrays]]
+"""One set of arrays per iteration, by the name of the runner that produced them ("" if there is none)."""
+
+_KINDS = ".npz, .npy, .safetensors, Polygraphy's .json, or a test_data_set_N folder"
+_SAFETENSORS: dict[str, Any] = {
+    **{f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iuf" for size in (1, 2, 4, 8)},
+    "BOOL": np.bool_,
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+}
+
+
+def read_sources(sources: Sequence[str], role: str, names: Sequence[str]) -> Recorded:
+    """Each source is a path or `NAME=PATH`. `role` is "input" or "output", and `names` are the model's."""
+    parts = [_read_source(source, role, names) for source in sources]
+    if len(parts) == 1:
+        return parts[0]
+    merged: dict[str | int, np.ndarray] = {}
+    for source, part in zip(sources, parts, strict=True):
+        for key, array in _only_set(part, source).items():
+            if key in merged:
+                raise UsageError(f"'{source}' repeats an {role}, or does not name it. Give --{role}s NAME=FILE for each.")
+            merged[key] = array
+    return {"": [merged]}
+
+
+def _only_set(recorded: Recorded, source: str) -> Arrays:
+    sets = [arrays for iterations in recorded.values() for arrays in iterations]
+    if len(sets) > 1:
+        raise UsageError(f"'{source}' holds several iterations, so it cannot be combined. Give it alone.")
+    return sets[0]
+
+
+def _read_source(source: str, role: str, names: Sequence[str]) -> Recorded:
+    name, equals, rest = source.partition("=")
+    if equals and not Path(source).exists() and (name in names or Path(rest).is_file()):
+        arrays = _only_set(_read_source(rest, role, names), rest)
+        if name not in arrays and len(arrays) != 1:
+            raise UsageError(f"'{rest}' holds {len(arrays)} arrays and none is '{name}'. Give it without NAME=.")
+        return {"": [{name: arrays[name] if name in arrays else next(iter(arrays.values()))}]}
+    path = Path(source).expanduser()
+    recorded = {"": _read_folder(path, role, names)} if path.is_dir() else _read_file(path, role, names)
+    if not recorded or not all(recorded.values()):
+        raise UsageError(f"'{path}' holds no {role}s. Give {_KINDS}.")
+    return recorded
+
+
+def _numbered(folder: Path, pattern: str) -> dict[int, Path]:
+    return dict(sorted((int(m[1]), p) for p in folder.iterdir() if (m := re.fullmatch(pattern, p.name))))
+
+
+def _read_folder(folder: Path, role: str, names: Sequence[str]) -> list[Arrays]:
+    if sets := _numbered(folder, r"test_data_set_(\d+)"):
+        return [arrays for path in sets.values() for arrays in _read_folder(path, role, names)]
+    arrays: dict[str | int, np.ndarray] = {}
+    for position, path in _numbered(folder, rf"{role}_(\d+)\.pb").items():
+        ((key, array),) = _read_file(path, role, names)[""][0].items()
+        # The layout goes by position. A name is trusted only if the model knows it.
+        arrays[key if key in names else position] = array
+    for path in [] if arrays else sorted(folder.glob("*.npy")):
+        arrays[path.stem] = next(iter(_read_file(path, role, names)[""][0].values()))
+    return [arrays] if arrays else []
+
+
+def _read_file(path: Path, role: str, names: Sequence[str]) -> Recorded:
+    require_file(path, f"{role}s")
+    suffix = path.suffix.lower()
+    arrays: dict[Any, np.ndarray]
+    try:
+        if suffix in (".npy", ".npz"):
+            arrays = _numpy(path, names)
+        elif suffix == ".safetensors":
+            arrays = {
+                name: np.frombuffer(entry["data"], _SAFETENSORS[entry["dtype"]]).reshape(entry["shape"])
+                for name, entry in safetensors.deserialize(path.read_bytes())
+            }
+        elif suffix == ".pb":
+            tensor = onnx.TensorProto.FromString(path.read_bytes())
+            arrays = {tensor.name if tensor.name in names else 0: onnx.numpy_helper.to_array(tensor, str(path.parent))}
+        elif suffix == ".json":
+            return _polygraphy(json.loads(path.read_bytes()))
+        elif suffix in (".pt", ".pth", ".pkl", ".pickle"):
+            raise UsageError(f"'{path}' is a pickle, which could run code. Save the tensors as .safetensors or .npz.")
+        else:
+            raise UsageError(f"Cannot tell the format of '{path}' from its name. Give {_KINDS}.")
+    except UsageError:
+        raise
+    except Exception as error:  # Five libraries, each with its own errors for a damaged file.
+        if "allow_pickle" in str(error):
+            raise UsageError(
+                f"'{path}' holds Python objects or is not a numpy file, and is not unpickled. "
+                "Save plain arrays with numpy.savez(file, name=array)."
+            ) from None
+        problem = f"{type(error).__name__}: {brief(error, 120)}"
+        raise UsageError(
+            f"'{path}' is truncated or is not a {suffix} file of tensors ({problem}). Save it again as {_KINDS}."
+        ) from None
+    return {"": [arrays]}
+
+
+def _numpy(path: Path, names: Sequence[str]) -> dict[str | int, np.ndarray]:
+    with path.open("rb") as file:
+        loaded = np.load(file, allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return {path.stem if path.stem in names else 0: _known(loaded)}
+        # numpy.savez names positional arrays arr_0, arr_1 and so on.
+        keys = {key: int(key[4:]) if re.fullmatch(r"arr_\d+", key) and key not in names else key for key in loaded}
+        return {new: _known(loaded[key]) for key, new in keys.items()}
+
+
+def _known(array: np.ndarray) -> np.ndarray:
+    """numpy stores bfloat16, which it does not know, as two anonymous bytes."""
+    return array.view(ml_dtypes.bfloat16) if array.dtype.str[1:] == "V2" and not array.dtype.names else array
+
+
+def _polygraphy(document: Any) -> Recorded:
+    if isinstance(document, dict) and "lst" in document:
+        runs = {runner: [iteration["outputs"] for iteration in results] for runner, results in document["lst"]}
+    else:
+        runs = {"": document if isinstance(document, list) else [document]}
+    return {
+        runner: [{name: _polygraphy_array(entry) for name, entry in arrays.items()} for arrays in iterations]
+        for runner, iterations in runs.items()
+    }
+
+
+def _polygraphy_array(entry: Any) -> np.ndarray:
+    if not isinstance(entry, dict):
+        return np.asarray(entry)
+    entry = entry.get("values", entry)
+    if "array" not in entry:
+        raise UsageError(
+            "The JSON file holds torch tensors, which Polygraphy pickles, or was not written by Polygraphy. "
+            "Save numpy arrays with --save-inputs or --save-outputs."
+        )
+    return np.load(io.BytesIO(base64.b64decode(entry["array"])), allow_pickle=False)

@@ -1,0 +1,169 @@
+"""Operators that steer the interpreter instead of computing: control flow, sequences, optionals and shapes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from onnx import GraphProto, NodeProto, TensorProto, helper
+from torch import Tensor
+
+from opassay.oracle.graph.types import FORMATS, carrier
+from opassay.oracle.steps import Kind, Step
+
+if TYPE_CHECKING:
+    from opassay.oracle.graph.interpreter import Interpreter, Scope
+
+
+@dataclass(frozen=True)
+class Typed:
+    """A tensor of the arithmetic's own kind, and its ONNX element type."""
+
+    value: Any
+    element: int
+
+
+@dataclass(frozen=True)
+class Context:
+    interpreter: "Interpreter"
+    node: NodeProto
+    scope: "Scope"
+    opsets: Mapping[str, int]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return next((helper.get_attribute_value(a) for a in self.node.attribute if a.name == name), default)
+
+    def peek(self, x: Typed) -> Tensor:
+        return self.interpreter.arithmetic.peek(x.value)
+
+    def branch(self, x: Typed) -> int:
+        return self.interpreter.arithmetic.branch(x.value)
+
+    def constant(self, value: Any, element: int) -> Typed:
+        return self.interpreter.constant(torch.tensor(value, dtype=carrier(element)), element)
+
+    def call(self, graph: GraphProto, *inputs: Any) -> list[Any]:
+        named = {x.name: value for x, value in zip(graph.input, inputs, strict=False)}
+        return self.interpreter.run_graph(graph, named, self.scope, self.opsets)
+
+    def move(self, function: Callable[..., Sequence[Tensor]], xs: Sequence[Typed], count: int = 1) -> list[Typed]:
+        element = xs[0].element
+        step = Step(self.node.op_type, function, [FORMATS.get(element)] * count, Kind.MOVES)
+        return [Typed(y, element) for y in self.interpreter.arithmetic.apply(step, [x.value for x in xs])]
+
+    def stack(self, xs: Sequence[Typed], axis: int, declared: Any) -> Typed:
+        if xs:
+            return self.move(lambda *ys: [torch.stack(ys, axis)], xs)[0]
+        kind = declared.type.tensor_type
+        element = kind.elem_type or TensorProto.FLOAT
+        empty = torch.empty([0, *(dim.dim_value for dim in kind.shape.dim)], dtype=carrier(element))
+        return self.interpreter.constant(empty, element)
+
+    def unbind(self, x: Typed, axis: int) -> list[Typed]:
+        return self.move(lambda y: y.unbind(axis), [x], self.peek(x).shape[axis])
+
+
+Control = Callable[["Interpreter", NodeProto, list[Any], "Scope", Mapping[str, int]], Sequence[Any]]
+CONTROL: dict[str, Control] = {}
+
+
+def control(name: str) -> Callable[[Callable[..., Sequence[Any]]], None]:
+    def register(run: Callable[..., Sequence[Any]]) -> None:
+        CONTROL[name] = lambda it, node, inputs, scope, opsets: run(Context(it, node, scope, opsets), *inputs)
+
+    return register
+
+
+@control("If")
+def _if(c: Context, condition: Typed) -> list[Any]:
+    return c.call(c.get("then_branch" if c.branch(condition) else "else_branch"))
+
+
+@control("Loop")
+def _loop(c: Context, trips: Typed | None = None, condition: Typed | None = None, *initial: Any) -> list[Any]:
+    body, state = c.get("body"), list(initial)
+    limit = c.branch(trips) if trips else None
+    going = condition or c.constant(True, TensorProto.BOOL)
+    declared = body.output[1 + len(state) :]
+    scans: list[list[Typed]] = [[] for _ in declared]
+    i = 0
+    while (limit is None or i < limit) and (condition is None or c.branch(going)):
+        going, *results = c.call(body, c.constant(i, TensorProto.INT64), going, *state)
+        state = results[: len(state)]
+        for scan, value in zip(scans, results[len(state) :], strict=True):
+            scan.append(value)
+        i += 1
+    return state + [c.stack(scan, 0, info) for scan, info in zip(scans, declared, strict=True)]
+
+
+@control("Scan")
+def _scan(c: Context, *inputs: Any) -> list[Any]:
+    if c.opsets[""] < 9:
+        raise NotImplementedError("Scan before opset 9 is not supported")
+    body, count = c.get("body"), c.get("num_scan_inputs")
+    state, declared = list(inputs[:-count]), body.output[len(inputs) - count :]
+
+    def settings(name: str, length: int) -> list[int]:
+        return c.get(name) or [0] * length
+
+    layouts = zip(inputs[-count:], settings("scan_input_axes", count), settings("scan_input_directions", count), strict=True)
+    rows = []
+    for items in zip(*(c.unbind(x, axis)[:: -1 if back else 1] for x, axis, back in layouts), strict=True):
+        results = c.call(body, *state, *items)
+        state = results[: len(state)]
+        rows.append(results[len(state) :])
+    axes, backs = (settings(name, len(declared)) for name in ("scan_output_axes", "scan_output_directions"))
+    columns = [[row[i] for row in rows][:: -1 if backs[i] else 1] for i in range(len(declared))]
+    return state + list(map(c.stack, columns, axes, declared))
+
+
+@control("SequenceMap")
+def _sequence_map(c: Context, *inputs: Any) -> list[Any]:
+    rows = [c.call(c.get("body"), *(x[i] if isinstance(x, list) else x for x in inputs)) for i in range(len(inputs[0]))]
+    return [[row[i] for row in rows] for i in range(len(c.node.output))]
+
+
+@control("SequenceInsert")
+def _sequence_insert(c: Context, xs: list[Typed], x: Typed, position: Typed | None = None) -> list[Any]:
+    at = c.branch(position) if position else len(xs)
+    return [[*xs[:at], x, *xs[at:]]]
+
+
+@control("SequenceErase")
+def _sequence_erase(c: Context, xs: list[Typed], position: Typed | None = None) -> list[Any]:
+    at = range(len(xs))[c.branch(position) if position else -1]
+    return [xs[:at] + xs[at + 1 :]]
+
+
+@control("SplitToSequence")
+def _split_to_sequence(c: Context, x: Typed, split: Typed | None = None) -> list[Any]:
+    axis = c.get("axis", 0)
+    if split is None and not c.get("keepdims", 1):
+        return [c.unbind(x, axis)]
+    sizes = c.peek(split).tolist() if split else 1
+    return [c.move(lambda y: y.split(sizes, axis), [x], len(c.peek(x).split(sizes, axis)))]
+
+
+@control("ConcatFromSequence")
+def _concat_from_sequence(c: Context, xs: list[Typed]) -> list[Any]:
+    join = torch.stack if c.get("new_axis") else torch.cat
+    return c.move(lambda *ys: [join(ys, c.get("axis"))], xs)
+
+
+@control("Dropout")
+def _dropout(c: Context, x: Typed, *_: Any) -> list[Any]:
+    element = TensorProto.BOOL if c.opsets[""] >= 10 else x.element
+    kept = torch.ones((), dtype=carrier(element)).expand(c.peek(x).shape)
+    return [x, c.interpreter.constant(kept, element)]
+
+
+control("Identity")(lambda c, x: [x])
+control("Shape")(lambda c, x: [c.constant(c.peek(x).shape[c.get("start") : c.get("end")], TensorProto.INT64)])
+control("Size")(lambda c, x: [c.constant(c.peek(x).numel(), TensorProto.INT64)])
+control("SequenceEmpty")(lambda c: [[]])
+control("SequenceConstruct")(lambda c, *xs: [list(xs)])
+control("SequenceAt")(lambda c, xs, position: [xs[c.branch(position)]])
+control("SequenceLength")(lambda c, xs: [c.constant(len(xs), TensorProto.INT64)])
+control("Optional")(lambda c, x=None: [x])
+control("OptionalGetElement")(lambda c, x: [x])
+control("OptionalHasElement")(lambda c, x=None: [c.constant(x is not None, TensorProto.BOOL)])

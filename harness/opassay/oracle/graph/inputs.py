@@ -1,0 +1,97 @@
+"""Sensible inputs for a model that was given none."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import ml_dtypes
+import numpy as np
+from onnx import NodeProto, helper
+
+from opassay.data.binding import Spec
+from opassay.data.model_file import Model, graphs_of
+
+Shape = tuple[int, ...]
+
+# They pass a value on to its real consumer.
+_CARRIERS = {"Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
+_NEED_POSITIVE = {"Log", "Sqrt", "ReduceLogSum"}
+_NEED_UNIT = {"Acos", "Asin", "Atanh"}
+
+
+def generate(model: Model, shapes: Mapping[str, Shape], seed: int) -> dict[str, np.ndarray]:
+    users: dict[str, list[NodeProto]] = defaultdict(list)
+    sizes: dict[str, list[int]] = {}
+    for graph in graphs_of(model.proto.graph):
+        sizes |= {x.name: [dim.dim_value for dim in x.type.tensor_type.shape.dim] for x in graph.value_info}
+        sizes |= {tensor.name: list(tensor.dims) for tensor in graph.initializer}
+        for node in graph.node:
+            if node.op_type == "Constant":
+                sizes[node.output[0]] = list(node.attribute[0].t.dims)
+            if node.op_type == "DequantizeLinear" and node.input[0] in sizes:
+                sizes[node.output[0]] = sizes[node.input[0]]
+            for name in node.input:
+                users[name].append(node)
+    sizes |= {name: list(shape) for name, shape in shapes.items()}
+    random = np.random.default_rng(seed)
+    feeds = {}
+    for spec in model.inputs:
+        uses = _uses(spec.name, users)
+        feeds[spec.name] = np.asarray(_values(spec, shapes[spec.name], uses, sizes, random)).astype(spec.dtype)
+    return feeds
+
+
+def _uses(name: str, users: Mapping[str, list[NodeProto]]) -> list[tuple[NodeProto, int]]:
+    """The nodes that consume a value, past those that only carry it, and at which of their inputs."""
+    uses, pending = [], [name]
+    while pending:
+        name = pending.pop()
+        for node in users.get(name, []):
+            position = list(node.input).index(name)
+            if node.op_type in _CARRIERS and position == 0:
+                pending.append(node.output[0])
+            else:
+                uses.append((node, position))
+    return uses
+
+
+def _values(
+    spec: Spec,
+    shape: Shape,
+    uses: list[tuple[NodeProto, int]],
+    sizes: Mapping[str, list[int]],
+    random: np.random.Generator,
+) -> np.ndarray:
+    name = spec.name.lower()
+    if "mask" in name:
+        mask = np.ones(shape, np.int8)
+        if len(shape) > 1 and shape[0] > 1:  # The last sample is padded, as in a real batch.
+            mask[-1, ..., shape[-1] - shape[-1] // 4 :] = 0
+        return mask
+    if spec.dtype == np.bool_:
+        return random.random(shape) < 0.5
+    if "float" in spec.dtype.name or spec.dtype.kind == "c":
+        consumers = {node.op_type for node, position in uses if position == 0}
+        if consumers & _NEED_UNIT:
+            return random.uniform(0.05, 0.95, shape)
+        if consumers & _NEED_POSITIVE:
+            return random.uniform(0.1, 3.0, shape)
+        return random.standard_normal(shape, np.float32)
+    limits = ml_dtypes.iinfo(spec.dtype)
+    table = min(filter(None, (_table_size(node, sizes) for node, position in uses if position == 1)), default=None)
+    if "position" in name and shape:
+        return np.broadcast_to(np.arange(shape[-1]) % (table or max(shape[-1], 1)), shape)
+    if table:
+        return random.integers(0, min(table, int(limits.max) + 1), shape)
+    if limits.bits <= 8:  # Pixels, or quantised values.
+        return random.integers(int(limits.min), int(limits.max) + 1, shape)
+    return random.integers(1, 10, shape)  # Safe as a count, a divisor or an index.
+
+
+def _table_size(node: NodeProto, sizes: Mapping[str, list[int]]) -> int | None:
+    """How many entries a node's second input may index."""
+    if node.op_type not in ("Gather", "GatherElements", "GatherND") or not sizes.get(node.input[0]):
+        return None
+    table = sizes[node.input[0]]
+    if node.op_type == "GatherND":
+        return min(table)
+    return int(table[next((helper.get_attribute_value(a) for a in node.attribute if a.name == "axis"), 0)])

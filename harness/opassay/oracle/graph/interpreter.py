@@ -1,0 +1,149 @@
+"""Walks an ONNX graph and hands each node to an arithmetic. Every value is dropped after its last use."""
+
+from collections import ChainMap
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from onnx import AttributeProto, GraphProto, NodeProto, helper, numpy_helper
+from torch import Tensor
+
+from opassay.data.errors import NoTruth, UsageError, brief
+from opassay.data.model_file import Model, reads
+from opassay.oracle.ensemble import is_out_of_memory
+from opassay.oracle.graph import functions
+from opassay.oracle.graph.control import CONTROL, Typed
+from opassay.oracle.graph.lowering import in_table, lower
+from opassay.oracle.graph.node import domain_of, label, make_node, schema_of
+from opassay.oracle.graph.types import FORMATS, element_of, to_tensor
+from opassay.oracle.steps import Arithmetic
+
+Scope = MutableMapping[str, Any]
+"""Values by name: a `Typed`, a list of them (a sequence), None (an empty optional), or a stored tensor."""
+
+_RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
+
+
+class CannotRun(UsageError):
+    """A node cannot run on the values that reach it."""
+
+
+class UnknownOperator(UsageError):
+    """There is no definition of an operator to compute a truth from."""
+
+
+@dataclass
+class Interpreter:
+    model: Model
+    arithmetic: Arithmetic[Any]
+    borrowed: set[str]
+    """Collects the operators that `onnx.reference` served."""
+    on_node: Callable[[int], None] | None = None
+    """Told how many of the main graph's nodes are done."""
+
+    def run(self, feeds: Mapping[str, np.ndarray]) -> list[Any]:
+        """The graph's outputs, in order."""
+        values = {}
+        for name, array in feeds.items():
+            element = element_of(array)
+            values[name] = Typed(self.arithmetic.argument(to_tensor(array), FORMATS.get(element)), element)
+        return self.run_typed(values)
+
+    def run_typed(self, values: Mapping[str, Typed]) -> list[Any]:
+        opsets = {domain_of(entry): entry.version for entry in self.model.proto.opset_import}
+        return self.run_graph(self.model.proto.graph, values, {}, opsets, self.on_node)
+
+    def run_graph(
+        self,
+        graph: GraphProto,
+        inputs: Mapping[str, Any],
+        outer: Scope,
+        opsets: Mapping[str, int],
+        on_node: Callable[[int], None] | None = None,
+    ) -> list[Any]:
+        local: Scope = {t.name: t for t in graph.initializer}
+        local.update({t.values.name: t for t in graph.sparse_initializer})
+        local.update(inputs)
+        scope = ChainMap(local, outer)
+        outputs = [output.name for output in graph.output]
+        last_use = {name: i for i, node in enumerate(graph.node) for name in reads(node)}
+        last_use |= dict.fromkeys(outputs, len(graph.node))
+        for i, node in enumerate(graph.node):
+            local.update(zip(node.output, self._guarded(node, scope, opsets), strict=False))
+            for name in (*reads(node), *node.output):
+                if last_use.get(name, i) == i:
+                    local.pop(name, None)
+            if on_node:
+                on_node(i + 1)
+        return [self._fetch(scope, name) for name in outputs]
+
+    def constant(self, tensor: Tensor, element: int) -> Typed:
+        return Typed(self.arithmetic.constant(tensor, FORMATS.get(element)), element)
+
+    def _fetch(self, scope: Scope, name: str) -> Any:
+        """Stored tensors are read at each use and never kept, so weights do not pile up either."""
+        value = scope[name] if name else None
+        if value is None or isinstance(value, Typed | list):
+            return value
+        array = self.model.array(value)
+        return self.constant(to_tensor(array), element_of(array))
+
+    def _guarded(self, node: NodeProto, scope: Scope, opsets: Mapping[str, int]) -> Sequence[Any]:
+        inputs: list[Any] = []
+        try:
+            inputs = [self._fetch(scope, name) for name in node.input]
+            return self.run_node(node, inputs, scope, opsets)
+        except (UsageError, NoTruth):
+            raise
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise UsageError(f"Node {label(node)} needs more memory than is free. Use smaller inputs.") from None
+            if isinstance(error, NotImplementedError):
+                raise UnknownOperator(
+                    f"opassay cannot compute node {label(node)}: {brief(error)}. Check the model without that part."
+                ) from error
+            shapes = [list(self.arithmetic.peek(x.value).shape) for x in inputs if isinstance(x, Typed)]
+            raise CannotRun(
+                f"Node {label(node)} cannot run on operands of shape {', '.join(map(str, shapes))}: {brief(error)}."
+            ) from error
+
+    def run_node(self, proto: NodeProto, inputs: list[Any], scope: Scope, opsets: Mapping[str, int]) -> Sequence[Any]:
+        if function := functions.local_function(self.model.proto, proto):
+            return self._call(functions.body(function, proto, None, opsets), inputs)
+        schema = schema_of(proto, opsets)
+        if schema is None:
+            raise UnknownOperator(
+                f"Node {label(proto)} of domain '{proto.domain}' is not standard ONNX, so it has no truth. "
+                "Give the model that it was made from with --against ORIGINAL."
+            )
+        if proto.op_type in _RANDOM or (proto.op_type == "Dropout" and self._drops(inputs)):
+            raise NoTruth(f"Node {label(proto)} draws random numbers, so no output is the right one.")
+        if proto.op_type == "Constant":
+            return [_stored(proto.attribute[0])]
+        if not domain_of(proto) and proto.op_type in CONTROL:
+            return CONTROL[proto.op_type](self, proto, inputs, scope, opsets)
+        node = make_node(proto, opsets, schema, tuple(x.element if x else 0 for x in inputs))
+        if not in_table(node):
+            shapes = [self.arithmetic.peek(x.value).shape if x else None for x in inputs]
+            if function := functions.standard_function(node, shapes):
+                return self._call(functions.body(function, proto, schema, opsets), inputs)
+        results = iter(self.arithmetic.apply(lower(node, self.borrowed), [x.value for x in inputs if x]))
+        return [Typed(next(results), element) if element else None for element in node.results]
+
+    def _call(self, body: tuple[GraphProto, Mapping[str, int]], inputs: list[Any]) -> list[Any]:
+        graph, opsets = body
+        return self.run_graph(graph, dict(zip((x.name for x in graph.input), inputs, strict=False)), {}, opsets)
+
+    def _drops(self, inputs: list[Any]) -> bool:
+        ratio, training = [*inputs, None, None][1:3]
+        return bool(training) and all(bool(self.arithmetic.peek(x.value)) for x in (ratio, training) if x)
+
+
+def _stored(attribute: AttributeProto) -> Any:
+    value = helper.get_attribute_value(attribute)
+    if attribute.name in ("value", "sparse_value"):
+        return value
+    if attribute.name.startswith("value_string"):
+        raise NotImplementedError("strings are not supported")
+    return numpy_helper.from_array(np.array(value, np.float32 if "float" in attribute.name else np.int64))

@@ -1,0 +1,178 @@
+"""Converts an fp32 model to fp16 or bf16, and tells which precision a model is in."""
+
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, MutableMapping
+from itertools import count
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import onnx
+import onnx.inliner
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+
+from opassay.data.model_file import Model, graphs_of, reads
+from opassay.oracle.formats import FP32, Format, coarsest
+from opassay.oracle.graph.node import domain_of, parameter, schema_of
+from opassay.oracle.graph.ops import OPERATORS
+from opassay.oracle.graph.types import ELEMENT_OF, FORMATS, numpy_dtype, type_name
+from opassay.oracle.steps import Kind
+
+_FLOAT = TensorProto.FLOAT
+# Shape inference reads the values of small tensors, such as axes. Weights need only their shapes.
+_INLINE_ELEMENTS = 1024
+# They hold or carry a value without computing on it.
+_PASSIVE = ("Cast", "CastLike", "Constant", "ConstantOfShape", "Identity", "If", "Loop", "Scan")
+# The types of their results do not follow a type variable of their inputs.
+_LEFT_ALONE = ("Sequence", "Optional", "uantize", "QLinear", "Like")
+
+
+def own_format(model: Model) -> Format:
+    """The narrowest format that the model computes in. Weights that are only stored in fp16 do not count."""
+    proto = _typed_skeleton(model.proto)
+    types = _element_types(proto)
+
+    def computes(node: NodeProto) -> bool:
+        entry = OPERATORS.get(node.op_type)
+        return node.op_type not in _PASSIVE and (entry is None or entry.kind is not Kind.MOVES)
+
+    nodes = [node for graph in graphs_of(proto.graph) for node in graph.node if computes(node)]
+    names = [name for node in nodes for name in (*node.input, *node.output)] or [x.name for x in model.inputs]
+    return coarsest(*(FORMATS.get(types.get(name, 0)) for name in names)) or FP32
+
+
+def narrow_model(model: Model, fmt: Format, folder: Path) -> Model:
+    """Write `model` to `folder` with every node in `fmt` that ONNX allows in it. Inputs and outputs keep their types."""
+    proto = _typed_skeleton(model.proto)
+    proto.ir_version = max(proto.ir_version, 4)  # Before that, every initializer had to be an input too.
+    originals = {tensor.name: tensor for tensor in model.proto.graph.initializer}
+    with (folder / "weights.bin").open("wb") as weights:
+        _Narrowing(model, originals, proto, fmt, weights).convert(proto.graph, {})
+    path = folder / "model.onnx"
+    onnx.save(proto, path)
+    return Model(path, proto)
+
+
+def _typed_skeleton(source: ModelProto) -> ModelProto:
+    """A copy with its functions inlined, its types inferred, and the main graph's weights left empty."""
+    proto = ModelProto(ir_version=source.ir_version, opset_import=source.opset_import, functions=source.functions)
+    for part in ("node", "input", "output", "value_info", "sparse_initializer"):
+        getattr(proto.graph, part).extend(getattr(source.graph, part))
+    proto.graph.name = source.graph.name
+    for tensor in source.graph.initializer:
+        if np.prod(tensor.dims) <= _INLINE_ELEMENTS:
+            proto.graph.initializer.append(tensor)
+        else:
+            proto.graph.initializer.add(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
+    if proto.functions:
+        proto = onnx.inliner.inline_local_functions(proto, convert_version=True)
+    try:
+        return onnx.shape_inference.infer_shapes(proto)
+    except onnx.shape_inference.InferenceError:
+        return proto  # The declared types are all there is to go on.
+
+
+def _element_types(proto: ModelProto) -> dict[str, int]:
+    return {name: element for graph in graphs_of(proto.graph) for name, element in _declared(graph)}
+
+
+def _declared(graph: GraphProto) -> Iterator[tuple[str, int]]:
+    for info in (*graph.input, *graph.value_info, *graph.output):
+        yield info.name, info.type.tensor_type.elem_type
+    yield from ((tensor.name, tensor.data_type) for tensor in graph.initializer)
+
+
+class _Narrowing:
+    """Each fp32 value keeps its name and meaning, and gains a narrow twin. Whichever is not used is left out."""
+
+    def __init__(
+        self, model: Model, originals: Mapping[str, TensorProto], proto: ModelProto, fmt: Format, weights: BinaryIO
+    ) -> None:
+        self.model, self.originals, self.format, self.weights = model, originals, fmt, weights
+        self.element = ELEMENT_OF[fmt]
+        self.opsets = {domain_of(entry): entry.version for entry in proto.opset_import}
+        self.types = _element_types(proto)
+        self.taken = set(self.types) | {n for g in graphs_of(proto.graph) for node in g.node for n in node.output}
+
+    def convert(self, graph: GraphProto, outer: MutableMapping[str, str]) -> None:
+        twins = ChainMap[str, str]({}, outer)
+        stored = {t.name: self.originals.get(t.name, t) for t in graph.initializer}
+        inputs = {info.name for info in graph.input} - set(stored)
+        nodes: list[NodeProto] = []
+        tensors: list[TensorProto] = []
+        for node in graph.node:
+            if node.op_type == "Constant" and node.attribute[0].name == "value":
+                stored[node.output[0]] = node.attribute[0].t
+                continue
+            narrow_in, narrow_out = self._plan(node)
+            for i in narrow_in:
+                name = node.input[i]
+                if name not in twins:
+                    twins[name] = self._fresh(name)
+                    if name in stored:
+                        tensors.append(self._narrow_constant(stored[name], twins[name]))
+                    else:
+                        nodes.append(_cast(name, twins[name], self.element))
+                node.input[i] = twins[name]
+            for attribute in node.attribute:
+                if attribute.type == AttributeProto.GRAPH:
+                    self.convert(attribute.g, twins)
+            nodes.append(node)
+            for i in narrow_out:
+                name = node.output[i]
+                node.output[i] = twins[name] = self._fresh(name)
+                nodes.append(_cast(twins[name], name, _FLOAT))
+        needed, kept = {info.name for info in graph.output}, []
+        for node in reversed(nodes):
+            if needed.intersection(node.output):
+                kept.append(NodeProto.FromString(node.SerializeToString()))
+                needed.update(reads(node))
+        tensors += [self._store(self.model.array(t), name) for name, t in stored.items() if name in needed]
+        infos = [onnx.ValueInfoProto.FromString(x.SerializeToString()) for x in graph.input if x.name in inputs | needed]
+        for part, items in (("node", kept[::-1]), ("initializer", tensors), ("input", infos), ("value_info", [])):
+            graph.ClearField(part)  # type: ignore[arg-type]
+            getattr(graph, part).extend(items)
+
+    def _plan(self, node: NodeProto) -> tuple[list[int], list[int]]:
+        """The inputs and outputs of a node that become narrow."""
+        schema = schema_of(node, self.opsets)
+        if schema is None or node.op_type in _PASSIVE or any(word in node.op_type for word in _LEFT_ALONE):
+            return [], []
+
+        def variables(names: list[str], parameters: list[onnx.defs.OpSchema.FormalParameter]) -> dict[int, str]:
+            floats = {i: parameter(parameters, i) for i, name in enumerate(names) if self.types.get(name) == _FLOAT}
+            return {i: p.type_str for i, p in floats.items() if f"tensor({type_name(self.element)})" in p.types}
+
+        inputs, outputs = variables(list(node.input), schema.inputs), variables(list(node.output), schema.outputs)
+        # A type variable changes only if everything bound to it is known to be fp32, and an input decides it.
+        unknown = {parameter(schema.inputs, i).type_str for i, n in enumerate(node.input) if n and not self.types.get(n)}
+        unknown |= {parameter(schema.outputs, i).type_str for i, n in enumerate(node.output) if n and not self.types.get(n)}
+        chosen = set(inputs.values()) - unknown
+        return [i for i, v in inputs.items() if v in chosen], [i for i, v in outputs.items() if v in chosen]
+
+    def _fresh(self, name: str) -> str:
+        fresh = next(n for i in count() if (n := f"{name}_{self.format.name}{'_' * i}") not in self.taken)
+        self.taken.add(fresh)
+        return fresh
+
+    def _narrow_constant(self, source: TensorProto, name: str) -> TensorProto:
+        array = self.model.array(source)
+        if array.ndim == 0 or np.abs(array).max(initial=0) > self.format.largest:
+            # A mask fill of -3e38 must stay finite, and an epsilon of 1e-12 must stay above zero.
+            size = np.clip(np.abs(array), self.format.finest if array.ndim == 0 else 0, self.format.largest)
+            array = np.where(np.isfinite(array), np.sign(array) * size, array)
+        return self._store(np.asarray(array).astype(numpy_dtype(self.element)), name)
+
+    def _store(self, array: np.ndarray, name: str) -> TensorProto:
+        """Weights go to a file beside the model, so that its size has no limit."""
+        tensor = numpy_helper.from_array(array, name)
+        if array.size > _INLINE_ELEMENTS and tensor.raw_data:
+            offset = self.weights.tell()
+            length = self.weights.write(tensor.raw_data)
+            onnx.external_data_helper.set_external_data(tensor, Path(self.weights.name).name, offset, length)
+            tensor.ClearField("raw_data")
+        return tensor
+
+
+def _cast(source: str, target: str, element: int) -> NodeProto:
+    return helper.make_node("Cast", [source], [target], name=f"{target}_cast", to=element)

@@ -1,0 +1,6 @@
+"""ONNX operators in torch. Importing a module registers its operators."""
+
+from opassay.oracle.graph.ops import casts, elementwise, linear, movement, reductions, resize, windows
+from opassay.oracle.graph.ops.table import OPERATORS, Operator
+
+__all__ = ["OPERATORS", "Operator", "casts", "elementwise", "linear", "movement", "reductions", "resize", "windows"]

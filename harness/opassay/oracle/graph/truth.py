@@ -1,0 +1,62 @@
+"""The oracle for an ONNX model."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import psutil
+
+from opassay.data.errors import UsageError
+from opassay.data.model_file import Model
+from opassay.oracle.budget import Oracle
+from opassay.oracle.ensemble import Ensemble, Value
+from opassay.oracle.formats import Format
+from opassay.oracle.graph.interpreter import Interpreter
+from opassay.oracle.graph.sizing import widest
+from opassay.oracle.graph.types import FORMATS
+
+Progress = Callable[[str, float | None], None]
+"""Told what is being done, and the share of it that is complete if that is known."""
+
+# The truth, one lane, and the temporaries of a noise model.
+_LEAST_COPIES = 5
+# Below this many input elements, even a graph that squares their number is small, and sizing it costs more
+# than it saves.
+_SURELY_SMALL = 1024
+
+
+def silent(activity: str, share: float | None) -> None:
+    """A `Progress` that shows nothing."""
+
+
+def require_room(model: Model, feeds: Mapping[str, np.ndarray]) -> int:
+    """The bytes that one lane needs. Raises `UsageError` at once if the machine does not have them."""
+    width = widest(model, feeds) if sum(x.size for x in feeds.values()) > _SURELY_SMALL else 0
+    need, free = width * _LEAST_COPIES, psutil.virtual_memory().available
+    if need > free:
+        shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in feeds.items())
+        raise UsageError(
+            f"Judging {shapes} needs about {need / 2**30:,.0f} GiB of memory, and {free / 2**30:.0f} GiB is free. "
+            "Use a smaller --shape or smaller inputs."
+        )
+    return width
+
+
+def graph_oracle(
+    model: Model,
+    feeds: Mapping[str, np.ndarray],
+    borrowed: set[str],
+    *,
+    width: int = 0,
+    seed: int = 0,
+    narrow: Format | None = None,
+    progress: Progress = silent,
+) -> Oracle:
+    """With `narrow`, the budget is that of the model with every fp32 value held in that format."""
+    count = len(model.proto.graph.node)
+
+    def evaluate(ensemble: Ensemble) -> list[tuple[Value, Format | None]]:
+        activity = "looking for near ties" if ensemble.gain > 1 else "computing the truth and its budget"
+        interpreter = Interpreter(model, ensemble, borrowed, lambda done: progress(activity, done / count))
+        return [(y.value, FORMATS.get(y.element)) for y in interpreter.run(feeds)]
+
+    return Oracle(evaluate, width, seed, narrow)
