@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from opassay.checks.answer import Answer
 from opassay.checks.describe import NO_POWER, describe_failure, measurements
 from opassay.checks.kernel_trial import Fault, Trial
 from opassay.checks.verdict import SPREADS, has_power, is_trivial
@@ -24,7 +25,9 @@ _BIAS_LIMIT = 0.25
 _REDRAWS = 7
 # These say "I do not take that", which is no wrong answer.
 _REFUSALS = (AssertionError, NotImplementedError, TypeError, ValueError)
-_REFUSAL_TEXT = re.compile(r"(must|to) be (\w+ )?contiguous|(requires?|expect\w*|supports?) (\w+ )?contiguous", re.I)
+_REFUSAL_TEXT = re.compile(
+    r"(must|to) be (\w+ )?contiguous|(requires?|expect\w*|supports?) (\w+ )?contiguous", re.I
+)
 
 
 @dataclass(frozen=True)
@@ -36,18 +39,12 @@ class Options:
     """Names or families; None for all."""
 
 
-@dataclass(frozen=True)
-class Answer:
-    status: Status
-    message: str
-    evidence: dict[str, Any]
-    failing: list[Tensor] | None = None
-
-
 class Subject:
     """A candidate and its reference, ready to be tried on any arguments."""
 
-    def __init__(self, candidate: Function, reference: Function, args: Sequence[Any], options: Options) -> None:
+    def __init__(
+        self, candidate: Function, reference: Function, args: Sequence[Any], options: Options
+    ) -> None:
         self.options, self._candidate = options, candidate
         self.signature = Signature(args, options.domains)
         arguments = self.signature.arguments
@@ -99,7 +96,9 @@ class Subject:
     def fault_in(self, trial: Trial, outcome: Outcome) -> Fault | None:
         if outcome.mutated:
             name = self.signature.arguments[outcome.mutated[0]].name
-            return Fault(f"The candidate changes its input {name}; the reference does not.", {"fault": "mutation"})
+            return Fault(
+                f"The candidate changes its input {name}; the reference does not.", {"fault": "mutation"}
+            )
         return trial.fault_in(outcome.outputs)
 
 
@@ -163,7 +162,9 @@ def _conclusion(
             return Answer(Status.INCONCLUSIVE, NO_POWER.format(output=(weak or subject.names)[0]), evidence)
     count = f"{len(judged)} regimes" if len(judged) > 1 else "1 regime"
     kind = "budget" if subject.options.budget is None else "fixed tolerance"
-    return Answer(Status.PASS, f"Within {kind} in {count}; the worst used {worst['score']:.0%}.", worst | evidence)
+    return Answer(
+        Status.PASS, f"Within {kind} in {count}; the worst used {worst['score']:.0%}.", worst | evidence
+    )
 
 
 def _chosen(subject: Subject) -> Iterator[Regime]:
@@ -180,7 +181,9 @@ def _chosen(subject: Subject) -> Iterator[Regime]:
         # A hand-picked tolerance was picked for values of the given size.
         wanted = FAMILIES if options.budget is None else ("given", "strides", "shape")
     for name in set(wanted) - {*FAMILIES, *(regime.name for regime in every)}:
-        raise UsageError(f"There is no regime {name!r}. Name one from a finding, or one of {', '.join(FAMILIES)}.")
+        raise UsageError(
+            f"There is no regime {name!r}. Name one from a finding, or one of {', '.join(FAMILIES)}."
+        )
     yield from (regime for regime in every if regime.name in wanted or regime.family in wanted)
 
 

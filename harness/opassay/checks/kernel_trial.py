@@ -9,14 +9,11 @@ import torch
 from torch import Tensor
 
 from opassay.checks.describe import describe_failure
-from opassay.checks.verdict import Verdict, judge
+from opassay.checks.verdict import CLEAR_PASS, Verdict, judge
 from opassay.data.cases import DTYPES, Fixed
 from opassay.oracle.budget import Budget, deviation, real
 from opassay.oracle.kernel.reference import Expectation
 from opassay.oracle.kernel.regimes import Regime
-
-# A few lanes give a rough sigma, so they may only pass a result that is well inside its limits.
-CLEAR_PASS = 0.7
 
 
 @dataclass(frozen=True)
@@ -70,7 +67,9 @@ class Trial:
         elif all(self._judge(outputs, stage()) > CLEAR_PASS for stage in (oracle.budgets, oracle.first_look)):
             if self._judge(outputs, oracle.full()) > 1:
                 self._judge(outputs, list(map(self._admit_reference, self.expectation.eager, oracle.full())))
-        for name, output, budget, verdict in zip(self.names, outputs, self.budgets, self.verdicts, strict=True):
+        for name, output, budget, verdict in zip(
+            self.names, outputs, self.budgets, self.verdicts, strict=True
+        ):
             if verdict.fault:
                 return Fault(*describe_failure(verdict, output, budget, name))
         return None
@@ -85,13 +84,17 @@ class Trial:
                 message = f"The shape of {name} is {list(got.shape)}, and should be {list(want.shape)}."
                 return Fault(message, {"fault": "shape"})
             if got.dtype != want.dtype:
-                message = f"The dtype of {name} is {dtype_name(got.dtype)}, and should be {dtype_name(want.dtype)}."
+                message = (
+                    f"The dtype of {name} is {dtype_name(got.dtype)}, and should be {dtype_name(want.dtype)}."
+                )
                 return Fault(message, {"fault": "dtype"})
         return None
 
     def _judge(self, outputs: Sequence[Tensor], budgets: list[Budget]) -> float:
         self.budgets = budgets
-        self.verdicts = [self._verdict(output, budget) for output, budget in zip(outputs, budgets, strict=True)]
+        self.verdicts = [
+            self._verdict(output, budget) for output, budget in zip(outputs, budgets, strict=True)
+        ]
         return self.score
 
     def _verdict(self, output: Tensor, budget: Budget) -> Verdict:

@@ -1,6 +1,7 @@
 """Stability of a torch callable: the same call, many times."""
 
-from opassay.checks.kernel import Answer, Subject, crashed
+from opassay.checks.answer import Answer
+from opassay.checks.kernel import Subject, crashed
 from opassay.checks.kernel_trial import Fault
 from opassay.data.findings import Status
 from opassay.oracle.kernel.reference import same_bits
@@ -21,7 +22,9 @@ def check_stability(subject: Subject, repeats: int, bitwise: bool) -> Answer:
         fault = subject.fault_in(trial, outcome)
         if fault is None and varied and bitwise:
             message = "The result is in budget, but its bits differ from the first call's."
-            fault = Fault(message, {"fault": "bits", "notes": ["if it may vary, declare deterministic=False"]})
+            fault = Fault(
+                message, {"fault": "bits", "notes": ["if it may vary, declare deterministic=False"]}
+            )
         if fault:
             return _glitch(subject, repeat, repeats, fault)
         first = first or [output.clone() for output in outcome.outputs]
@@ -32,4 +35,6 @@ def check_stability(subject: Subject, repeats: int, bitwise: bool) -> Answer:
 def _glitch(subject: Subject, repeat: int, repeats: int, fault: Fault) -> Answer:
     regime = subject.given.regime
     evidence = fault.evidence | {"repeat": repeat, "regime": regime.name, "regime_means": regime.means}
-    return Answer(Status.FAIL, f"Call {repeat} of {repeats}: {fault.message}", evidence, subject.given.tensors)
+    return Answer(
+        Status.FAIL, f"Call {repeat} of {repeats}: {fault.message}", evidence, subject.given.tensors
+    )

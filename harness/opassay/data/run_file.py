@@ -63,7 +63,9 @@ def read_run(path: Path) -> Run:
         raise UsageError(
             f"'{path}' is not a readable run ({brief(error)}). Give a folder that was written with --out."
         ) from None
-    raise UsageError(f"'{path}' has format {version}, and this opassay reads up to {FORMAT}. Upgrade opassay.")
+    raise UsageError(
+        f"'{path}' has format {version}, and this opassay reads up to {FORMAT}. Upgrade opassay."
+    )
 
 
 def _strict(value: Any) -> Any:

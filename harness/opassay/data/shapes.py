@@ -18,7 +18,9 @@ _BATCH, _CHANNELS, _SIDE, _LENGTH = 2, 3, 64, 32
 def parse_shapes(options: Sequence[str]) -> dict[str, Shape]:
     shapes = {}
     for option in options:
-        match = re.fullmatch(r"(.+?)\s*(?:=|:(?=[^=:]*$))\s*[\[(]?\s*(\d+(?:\s*[xX,]\s*\d+)*),?\s*[\])]?", option.strip())
+        match = re.fullmatch(
+            r"(.+?)\s*(?:=|:(?=[^=:]*$))\s*[\[(]?\s*(\d+(?:\s*[xX,]\s*\d+)*),?\s*[\])]?", option.strip()
+        )
         if not match:
             raise UsageError(f"Cannot read --shape '{option}'. Write it as NAME=1x128.")
         shapes[match[1]] = tuple(map(int, re.findall(r"\d+", match[2])))
@@ -28,7 +30,9 @@ def parse_shapes(options: Sequence[str]) -> dict[str, Shape]:
 def resolve_shapes(specs: Sequence[Spec], given: dict[str, Shape], notes: list[str]) -> dict[str, Shape]:
     """A size for one input or one named dimension carries over to every input that shares the dimension."""
     by_name = {spec.name: spec for spec in specs}
-    free = list(dict.fromkeys(dim for spec in specs for dim in spec.shape or () if isinstance(dim, str) and dim))
+    free = list(
+        dict.fromkeys(dim for spec in specs for dim in spec.shape or () if isinstance(dim, str) and dim)
+    )
     sizes: dict[str, int] = {}
     for name, shape in given.items():
         if name in by_name:
@@ -42,7 +46,9 @@ def resolve_shapes(specs: Sequence[Spec], given: dict[str, Shape], notes: list[s
             sizes[name] = shape[0]
         else:
             known = ", ".join(f"{spec.name} {spec.declared}" for spec in specs) or "none"
-            raise UsageError(f"--shape names '{name}', which is no input of the model. Its inputs are: {known}.")
+            raise UsageError(
+                f"--shape names '{name}', which is no input of the model. Its inputs are: {known}."
+            )
     shapes, guessed = {}, []
     for spec in specs:
         if spec.name in given:

@@ -46,7 +46,9 @@ class Context:
         named = {x.name: value for x, value in zip(graph.input, inputs, strict=False)}
         return self.interpreter.run_graph(graph, named, self.scope, self.opsets)
 
-    def move(self, function: Callable[..., Sequence[Tensor]], xs: Sequence[Typed], count: int = 1) -> list[Typed]:
+    def move(
+        self, function: Callable[..., Sequence[Tensor]], xs: Sequence[Typed], count: int = 1
+    ) -> list[Typed]:
         element = xs[0].element
         step = Step(self.node.op_type, function, [FORMATS.get(element)] * count, Kind.MOVES)
         return [Typed(y, element) for y in self.interpreter.arithmetic.apply(step, [x.value for x in xs])]
@@ -106,7 +108,12 @@ def _scan(c: Context, *inputs: Any) -> list[Any]:
     def settings(name: str, length: int) -> list[int]:
         return c.get(name) or [0] * length
 
-    layouts = zip(inputs[-count:], settings("scan_input_axes", count), settings("scan_input_directions", count), strict=True)
+    layouts = zip(
+        inputs[-count:],
+        settings("scan_input_axes", count),
+        settings("scan_input_directions", count),
+        strict=True,
+    )
     rows = []
     for items in zip(*(c.unbind(x, axis)[:: -1 if back else 1] for x, axis, back in layouts), strict=True):
         results = c.call(body, *state, *items)
@@ -119,7 +126,10 @@ def _scan(c: Context, *inputs: Any) -> list[Any]:
 
 @control("SequenceMap")
 def _sequence_map(c: Context, *inputs: Any) -> list[Any]:
-    rows = [c.call(c.get("body"), *(x[i] if isinstance(x, list) else x for x in inputs)) for i in range(len(inputs[0]))]
+    rows = [
+        c.call(c.get("body"), *(x[i] if isinstance(x, list) else x for x in inputs))
+        for i in range(len(inputs[0]))
+    ]
     return [[row[i] for row in rows] for i in range(len(c.node.output))]
 
 

@@ -17,7 +17,10 @@ def standard_function(node: Node, shapes: Sequence[Sequence[int] | None]) -> Fun
     """Running the body, not `onnx.reference`, keeps every step in float64 and gives each its own noise."""
     schema = node.schema
     if versions := [v for v in schema.context_dependent_function_opset_versions if v <= node.opset]:  # type: ignore[attr-defined]
-        types = [helper.make_tensor_type_proto(t, shape) if t else TypeProto() for t, shape in zip(node.types, shapes, strict=True)]
+        types = [
+            helper.make_tensor_type_proto(t, shape) if t else TypeProto()
+            for t, shape in zip(node.types, shapes, strict=True)
+        ]
         text = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
             max(versions), node.proto.SerializeToString(), [t.SerializeToString() for t in types]
         )
@@ -37,7 +40,9 @@ def body(
     absent = {name for i, name in enumerate(function.input) if i >= len(call.input) or not call.input[i]}
     # Outputs that the caller does not want may be left out of a standard body.
     outputs = [name if wanted else "" for name, wanted in zip(function.output, call.output, strict=False)]
-    inputs, results = ([helper.make_empty_tensor_value_info(n) for n in names] for names in (function.input, outputs))
+    inputs, results = (
+        [helper.make_empty_tensor_value_info(n) for n in names] for names in (function.input, outputs)
+    )
     graph = helper.make_graph(function.node, function.name, inputs, results)
     _bind(graph, attributes, absent, call.name or call.op_type)
     return graph, {**opsets, **{domain_of(entry): entry.version for entry in function.opset_import}}

@@ -19,7 +19,9 @@ from opassay.oracle.noise import Site, Term
 from opassay.oracle.steps import Kind, Step
 
 # Served by `onnx.reference`, and known to be exact.
-_EXACT = frozenset({"BitCast", "Compress", "DepthToSpace", "EyeLike", "MaxUnpool", "OneHot", "ReverseSequence"})
+_EXACT = frozenset(
+    {"BitCast", "Compress", "DepthToSpace", "EyeLike", "MaxUnpool", "OneHot", "ReverseSequence"}
+)
 _EXACT |= {"Scatter", "SpaceToDepth", "TensorScatter", "Unique"}
 
 
@@ -44,7 +46,9 @@ def lower(node: Node, borrowed: set[str]) -> Step:
 
     if not in_table(node):
         exact = op_type in _EXACT or not any(formats)
-        return Step(label(node.proto), from_reference, formats, Kind.DECIDES if exact else Kind.COMPUTES, measured)
+        return Step(
+            label(node.proto), from_reference, formats, Kind.DECIDES if exact else Kind.COMPUTES, measured
+        )
 
     entry = OPERATORS[op_type]
 
@@ -118,4 +122,7 @@ def _reference(node: Node, tensors: Sequence[Tensor], precision: type) -> list[T
     device = tensors[0].device if tensors else torch.device("cpu")
     results = [to_tensor(np.asarray(array)).to(device) for array in arrays]
     elements = [element for element in node.results if element]
-    return [_carried(y.double() if y.is_floating_point() else y, t) for y, t in zip(results, elements, strict=True)]
+    return [
+        _carried(y.double() if y.is_floating_point() else y, t)
+        for y, t in zip(results, elements, strict=True)
+    ]

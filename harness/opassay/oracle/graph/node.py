@@ -65,7 +65,9 @@ def parameter(parameters: list[OpSchema.FormalParameter], index: int) -> OpSchem
 
 
 def make_node(proto: NodeProto, opsets: Mapping[str, int], schema: OpSchema, types: tuple[int, ...]) -> Node:
-    attributes = {name: _decoded(helper.get_attribute_value(a)) for name, a in with_defaults(proto, schema).items()}
+    attributes = {
+        name: _decoded(helper.get_attribute_value(a)) for name, a in with_defaults(proto, schema).items()
+    }
     return Node(proto, opsets, schema, attributes, types, _result_types(proto, opsets, schema, types))
 
 
@@ -80,7 +82,11 @@ def _result_types(
     bound = {parameter(schema.inputs, i).type_str: t for i, t in reversed(list(enumerate(types))) if t}
     results = [bound.get(parameter(schema.outputs, i).type_str, 0) for i in range(len(proto.output))]
     if not all(results):
-        known = {name: helper.make_tensor_type_proto(t, None) for name, t in zip(proto.input, types, strict=True) if t}
+        known = {
+            name: helper.make_tensor_type_proto(t, None)
+            for name, t in zip(proto.input, types, strict=True)
+            if t
+        }
         imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
         try:
             inferred = onnx.shape_inference.infer_node_outputs(schema, proto, known, opset_imports=imports)

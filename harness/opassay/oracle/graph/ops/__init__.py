@@ -3,4 +3,14 @@
 from opassay.oracle.graph.ops import casts, elementwise, linear, movement, reductions, resize, windows
 from opassay.oracle.graph.ops.table import OPERATORS, Operator
 
-__all__ = ["OPERATORS", "Operator", "casts", "elementwise", "linear", "movement", "reductions", "resize", "windows"]
+__all__ = [
+    "OPERATORS",
+    "Operator",
+    "casts",
+    "elementwise",
+    "linear",
+    "movement",
+    "reductions",
+    "resize",
+    "windows",
+]

@@ -91,15 +91,27 @@ _register(
     Kind.COMPUTES,
 )
 _register(
-    {"Log1p": torch.log1p, "Expm1": torch.expm1, "Softsign": F.softsign, "Tan": torch.tan, "Cosh": torch.cosh},
+    {
+        "Log1p": torch.log1p,
+        "Expm1": torch.expm1,
+        "Softsign": F.softsign,
+        "Tan": torch.tan,
+        "Cosh": torch.cosh,
+    },
     Kind.COMPUTES,
     noise=RELATIVE,
 )
 _register({"Exp": torch.exp}, Kind.COMPUTES, noise=of_site(noise.exponential))
 _register(
     {
-        **{name: getattr(torch, name.lower()) for name in ("Sin", "Cos", "Asin", "Acos", "Atan", "Log", "Erf")},
-        **{name: getattr(torch, name.lower()) for name in ("Sinh", "Tanh", "Asinh", "Acosh", "Atanh", "Sigmoid")},
+        **{
+            name: getattr(torch, name.lower())
+            for name in ("Sin", "Cos", "Asin", "Acos", "Atan", "Log", "Erf")
+        },
+        **{
+            name: getattr(torch, name.lower())
+            for name in ("Sinh", "Tanh", "Asinh", "Acosh", "Atanh", "Sigmoid")
+        },
         "Softplus": _softplus,
     },
     Kind.COMPUTES,
@@ -141,7 +153,9 @@ def power(node: Node, x: Tensor, exponent: Tensor) -> Tensor:
     return x.double().pow(exponent) if exponent.is_floating_point() else x.long().pow(exponent.long())
 
 
-@operator("Mod", noise=lambda site, node, a, b: [Term((a.abs() * site.unit).expand_as(site.result))], perturbs=False)
+@operator(
+    "Mod", noise=lambda site, node, a, b: [Term((a.abs() * site.unit).expand_as(site.result))], perturbs=False
+)
 def modulo(node: Node, a: Tensor, b: Tensor) -> Tensor:
     if not a.is_floating_point() and b.dtype.is_signed:
         b = b.masked_fill(b == -1, 1)  # The same remainder, without the trap that `_divide` avoids.

@@ -67,7 +67,9 @@ def split(node: Node, x: Tensor, lengths: Tensor | None = None) -> tuple[Tensor,
 def slice_(node: Node, x: Tensor, *bounds: Tensor | None) -> Tensor:
     given = zip([*bounds, None, None, None, None], ("starts", "ends", "axes", "steps"), strict=False)
     starts, ends, axes, steps = (ints(tensor, node.get(name)) for tensor, name in given)
-    for start, end, axis, step in zip(starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True):
+    for start, end, axis, step in zip(
+        starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True
+    ):
         size = x.shape[axis]
         start, end = (i + size if i < 0 else i for i in (start, end))
         if step < 0:  # torch slices only forward, so mirror the axis and the bounds.
@@ -130,7 +132,9 @@ def trilu(node: Node, x: Tensor, k: Tensor | None = None) -> Tensor:
 
 
 @operator("Pad", Kind.MOVES)
-def pad(node: Node, x: Tensor, pads: Tensor | None = None, fill: Any = None, axes: Tensor | None = None) -> Tensor:
+def pad(
+    node: Node, x: Tensor, pads: Tensor | None = None, fill: Any = None, axes: Tensor | None = None
+) -> Tensor:
     widths = ints(pads, node.get("pads") or node.get("paddings"))
     chosen = ints(axes, range(x.ndim))
     for axis, before, after in zip(chosen, widths[: len(chosen)], widths[len(chosen) :], strict=True):
@@ -139,8 +143,13 @@ def pad(node: Node, x: Tensor, pads: Tensor | None = None, fill: Any = None, axe
         if not before and not after:
             continue
         if node["mode"] == "constant":
-            value = x.new_tensor(node.get("value", 0)) if fill is None or not fill.numel() else fill.reshape(())
-            sides = [value.expand([*x.shape[: axis % x.ndim], n, *x.shape[axis % x.ndim + 1 :]]) for n in (before, after)]
+            value = (
+                x.new_tensor(node.get("value", 0)) if fill is None or not fill.numel() else fill.reshape(())
+            )
+            sides = [
+                value.expand([*x.shape[: axis % x.ndim], n, *x.shape[axis % x.ndim + 1 :]])
+                for n in (before, after)
+            ]
             x = torch.cat([sides[0], x, sides[1]], axis)
             continue
         index = torch.arange(-before, size + after, device=x.device)

@@ -32,7 +32,9 @@ def _window(node: Node, kernel: Sequence[int], sizes: Sequence[int]) -> Window:
     strides, dilations = node.get("strides") or [1] * rank, node.get("dilations") or [1] * rank
     spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilations, strict=True)]
     if node["auto_pad"].startswith("SAME"):
-        totals = [max((-(-n // s) - 1) * s + span - n, 0) for n, s, span in zip(sizes, strides, spans, strict=True)]
+        totals = [
+            max((-(-n // s) - 1) * s + span - n, 0) for n, s, span in zip(sizes, strides, spans, strict=True)
+        ]
         pads = _shared_out(node, totals)
     else:
         flat = node.get("pads") if node["auto_pad"] != "VALID" else None
@@ -54,7 +56,9 @@ def _convolve(node: Node, x: Tensor, weight: Tensor) -> Tensor:
     w, zeros = _window(node, weight.shape[2:], x.shape[2:]), [0] * (x.ndim - 2)
     if len(zeros) > 3:
         raise NotImplementedError
-    return torch.convolution(_padded(x, w.pads), weight, None, w.strides, zeros, w.dilations, False, zeros, node["group"])
+    return torch.convolution(
+        _padded(x, w.pads), weight, None, w.strides, zeros, w.dilations, False, zeros, node["group"]
+    )
 
 
 def _deconvolve(node: Node, x: Tensor, weight: Tensor) -> Tensor:
@@ -91,13 +95,17 @@ _convolution("ConvTranspose", _deconvolve)
 
 
 @operator("ConvInteger", Kind.DECIDES)
-def conv_integer(node: Node, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None) -> Tensor:
+def conv_integer(
+    node: Node, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None
+) -> Tensor:
     x, w = x.double(), w.double()
     x = x if x_zero is None else x - x_zero
     return _convolve(node, x, w if w_zero is None else w - w_zero.reshape(-1, *[1] * (w.ndim - 1))).long()
 
 
-def _pool(node: Node, x: Tensor, combine: Callable[[Tensor, Tensor], Tensor], pad: float, beyond: float) -> Tensor:
+def _pool(
+    node: Node, x: Tensor, combine: Callable[[Tensor, Tensor], Tensor], pad: float, beyond: float
+) -> Tensor:
     """Combine the taps of every window. `beyond` fills what `ceil_mode` reaches past the padding."""
     w = _window(node, node["kernel_shape"], x.shape[2:])
     counts, extras = [], []

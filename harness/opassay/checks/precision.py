@@ -1,0 +1,93 @@
+"""Precision: is the 16-bit result good enough, against the result in full precision?"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from opassay.checks.answer import Answer
+from opassay.data.findings import Status
+from opassay.oracle.budget import real
+from opassay.oracle.formats import Format
+from opassay.oracle.graph.types import to_tensor
+
+MIN_COSINE = {"fp16": 0.999, "bf16": 0.99}
+
+
+def row_cosines(actual: Tensor, truth: Tensor) -> Tensor:
+    """Along the last axis that has more than one element. Two rows of zeros agree."""
+    actual, truth = (torch.atleast_1d(x.double().squeeze()) for x in (actual, truth))
+    keep = actual.isfinite() & truth.isfinite()
+    rows = [torch.where(keep, x, 0.0) for x in (actual, truth)]
+    lengths = [torch.linalg.vector_norm(x, dim=-1) for x in rows]
+    cosines = (rows[0] * rows[1]).sum(-1) / (lengths[0] * lengths[1])
+    return torch.where((lengths[0] == 0) & (lengths[1] == 0), 1.0, cosines.nan_to_num(0.0)).flatten()
+
+
+def lowest_cosine(outputs: Mapping[str, np.ndarray], truths: Mapping[str, Tensor]) -> float:
+    return min((row["cosine"] for row in _rows(outputs, truths).values()), default=1.0)
+
+
+def _rows(outputs: Mapping[str, np.ndarray], truths: Mapping[str, Tensor]) -> dict[str, dict[str, Any]]:
+    rows = {}
+    for name, truth in truths.items():
+        actual = real(to_tensor(outputs[name]))
+        if actual.shape != truth.shape:  # Rounding changed a count, such as that of detections.
+            rows[name] = {"cosine": 0.0, "nonfinite": 0, "zeros": 0.0, "shape": list(actual.shape)}
+        elif truth.is_floating_point() and truth.numel():
+            actual = actual.double()
+            rows[name] = {
+                "cosine": float(row_cosines(actual, truth).min()),
+                "nonfinite": int((~actual.isfinite() & truth.isfinite()).sum()),
+                "zeros": float(((actual == 0) & (truth != 0)).double().mean()),
+            }
+    return rows
+
+
+def check_precision(
+    outputs: Mapping[str, np.ndarray],
+    truths: Mapping[str, Tensor],
+    fmt: Format,
+    target: float,
+    overflows: Sequence[tuple[str, float]] = (),
+) -> Answer:
+    """`overflows` are the nodes that left the format's range, where that is known."""
+    rows = _rows(outputs, truths)
+    evidence: dict[str, Any] = {"target": target, "outputs": rows, "notes": []}
+    changed = [
+        f"{count:,} of {truth.numel():,} values of '{name}'"
+        for name, truth in truths.items()
+        if name not in rows and (count := int((real(to_tensor(outputs[name])) != truth).sum()))
+    ]
+    if not rows:
+        if changed:
+            return Answer(
+                Status.INCONCLUSIVE,
+                f"{changed[0]} change in {fmt.name}, and integers have no cosine.",
+                evidence,
+            )
+        return Answer(Status.PASS, f"No output changes in {fmt.name}.", evidence)
+    evidence["notes"] += [f"{change} differ from fp32" for change in changed]
+    name = min(rows, key=lambda name: -math.inf if rows[name]["nonfinite"] else rows[name]["cosine"])
+    row = rows[name]
+    evidence |= {"output": name, "cosine": row["cosine"]}
+    if not row["nonfinite"] and row["cosine"] >= target:
+        message = f"{fmt.name} is good enough: the lowest cosine against fp32 is {row['cosine']:.6f} (target {target:g})."
+        return Answer(Status.PASS, message, evidence)
+    if "shape" in row:
+        problem = f"'{name}' has shape {row['shape']}, and {list(truths[name].shape)} in fp32"
+    elif row["nonfinite"]:
+        problem = f"'{name}' has {row['nonfinite']:,} NaN or infinite values that fp32 does not"
+    else:
+        problem = f"the cosine of '{name}' against fp32 falls to {row['cosine']:.4f} (target {target:g})"
+        problem += f", and {row['zeros']:.0%} of it is zero" if row["zeros"] >= 0.1 else ""
+    if overflows:
+        evidence["overflows"] = [{"node": node, "reached": size} for node, size in overflows[:20]]
+        node, size = overflows[0]
+        evidence["notes"].append(
+            f"node {node} is the first to overflow: it reaches {size:.3g}, past {fmt.largest:.5g}"
+        )
+    return Answer(Status.FAIL, f"{fmt.name} is not good enough: {problem}.", evidence)

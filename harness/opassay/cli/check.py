@@ -1,0 +1,120 @@
+"""`opassay check`."""
+
+import shlex
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import click
+
+from opassay.cli.judging import finish, judging_options
+from opassay.data.errors import UsageError
+
+
+@click.command(short_help="Judge a backend on an ONNX model, or a rewritten model against its original.")
+@click.argument("model", type=click.Path(path_type=Path))
+@click.option(
+    "--backend", metavar="NAME", help="onnxruntime (the default where installed), openvino or torch."
+)
+@click.option(
+    "--provider", metavar="NAME", help="An execution provider or device, such as CUDA (default CPU)."
+)
+@click.option(
+    "--dtype",
+    type=click.Choice(["fp32", "fp16", "bf16"]),
+    help="Run in this precision (default: the model's own). fp16 and bf16 add the precision verdict.",
+)
+@click.option(
+    "--inputs",
+    multiple=True,
+    metavar="[NAME=]FILE",
+    help=".npz, .npy, .safetensors, Polygraphy's .json or a test_data_set_N folder (default: generated).",
+)
+@click.option(
+    "--shape", multiple=True, metavar="NAME=1x128", help="The shape of an input, or the size of a dimension."
+)
+@click.option(
+    "--against", type=click.Path(path_type=Path), metavar="ORIGINAL", help="Take the truth from this model."
+)
+@click.option(
+    "--outputs", multiple=True, metavar="[NAME=]FILE", help="Judge these stored outputs, and run no backend."
+)
+@click.option(
+    "--min-cosine",
+    type=click.FloatRange(-1, 1),
+    metavar="X",
+    help="The precision target (default 0.999 for fp16, 0.99 for bf16).",
+)
+@judging_options
+def check(
+    model: Path,
+    backend: str | None,
+    provider: str | None,
+    dtype: str | None,
+    inputs: tuple[str, ...],
+    shape: tuple[str, ...],
+    against: Path | None,
+    outputs: tuple[str, ...],
+    min_cosine: float | None,
+    out: Path | None,
+    strict: bool,
+    timeout: float,
+    seed: int,
+) -> None:
+    """Judge a backend's outputs on MODEL against the float64 truth, within a derived budget."""
+    from opassay.data.run_file import prepare_folder
+    from opassay.report.terminal import Terminal
+    from opassay.runners.backends import Backend, default_backend
+
+    if outputs and (backend or provider):
+        raise UsageError("--outputs are judged in place of a backend's. Leave out --backend and --provider.")
+    if outputs and not inputs:
+        if not any(Path(outputs[0]).glob("**/input_0.pb")):
+            raise UsageError(
+                "Stored outputs can be judged only with the inputs that produced them. Add --inputs."
+            )
+        inputs = outputs[:1]
+    with ExitStack() as stack:
+        terminal = stack.enter_context(closing(Terminal()))
+        terminal.progress("reading the model", None)
+        # The child imports its runtime while this process reads the files and imports torch.
+        runner = (
+            None if outputs else stack.enter_context(closing(Backend(backend or default_backend(), timeout)))
+        )
+        from opassay.engine.request import Request, case_name, gather_inputs, gather_outputs, load_models
+
+        subject, original = load_models(model, against)
+        notes: list[str] = []
+        iterations = gather_inputs(original or subject, inputs, shape, seed, notes)
+        stored = gather_outputs(original or subject, outputs, len(iterations), notes) if outputs else {}
+        if out:
+            prepare_folder(out)
+        request = Request(
+            case_name(model),
+            subject,
+            iterations,
+            _replay(click.get_current_context().params),
+            original,
+            stored,
+            dtype,
+            provider,
+            min_cosine,
+            seed,
+            not inputs,
+            notes,
+        )
+        terminal.progress("starting torch", None)
+        from opassay.engine.model_job import check_model
+
+        findings = check_model(request, runner, terminal.progress)
+        terminal.show(findings)
+        finish(findings, terminal, findings[0].variant["device"], out, strict)
+
+
+def _replay(parameters: dict[str, Any]) -> str:
+    words = ["opassay", "check", str(parameters["model"])]
+    for name, value in parameters.items():
+        if name not in ("model", "out", "strict") and value is not None and (name, value) != ("timeout", 600):
+            for item in value if isinstance(value, tuple) else [value]:
+                words += [f"--{name.replace('_', '-')}", str(item)]
+    return shlex.join(words)

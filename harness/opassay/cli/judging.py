@@ -1,0 +1,52 @@
+"""What every command that judges has in common."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from opassay.data.findings import Finding
+    from opassay.report.terminal import Terminal
+
+_OPTIONS = [
+    click.option("--out", type=click.Path(path_type=Path), metavar="DIR", help="Write DIR/run.json."),
+    click.option("--strict", is_flag=True, help="Exit with 1 if a check is inconclusive."),
+    click.option(
+        "--timeout",
+        type=click.FloatRange(0, 1e6, min_open=True),
+        default=600.0,
+        metavar="SECONDS",
+        help="Fail a build, run or kernel case that takes longer (default 600).",
+    ),
+    click.option(
+        "--seed",
+        type=click.IntRange(0, 2**32),
+        default=0,
+        metavar="N",
+        help="Seed inputs and noise (default 0).",
+    ),
+]
+
+
+def judging_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+def save(findings: Sequence["Finding"], device: str, out: Path | None) -> str | None:
+    from opassay.data.environment import describe_environment
+    from opassay.data.run_file import Run, write_run
+
+    return str(write_run(Run(describe_environment(device), findings), out)) if out else None
+
+
+def finish(
+    findings: Sequence["Finding"], terminal: "Terminal", device: str, out: Path | None, strict: bool
+) -> None:
+    from opassay.data.findings import exit_code
+
+    terminal.summary(findings, save(findings, device, out))
+    click.get_current_context().exit(exit_code(findings, strict))

@@ -1,0 +1,120 @@
+"""Finds cases, and expands each into items: one per candidate or backend, dtype and shape."""
+
+import importlib
+import importlib.util
+import pkgutil
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+
+from opassay.data.cases import GraphCase, KernelCase
+from opassay.data.errors import UsageError, brief
+from opassay.data.plugins import entry_points
+from opassay.runners.backends import backend_names
+
+
+@dataclass(frozen=True)
+class Item:
+    """An address that another process can resolve."""
+
+    source: str
+    """A module's import path, or its file."""
+    attribute: str
+    case: str
+    runner: str
+    """A kernel case's candidate, or a graph case's backend."""
+    dtype: str
+    shape: int | None = None
+    """Which of a kernel case's inputs, where it has several."""
+
+    @property
+    def id(self) -> str:
+        return "-".join(
+            [self.case, self.runner, self.dtype, *([] if self.shape is None else [f"shape{self.shape}"])]
+        )
+
+    def resolve(self) -> KernelCase | GraphCase:
+        return getattr(load(self.source), self.attribute)
+
+
+def collect(paths: Sequence[Path]) -> list[Item]:
+    """The cases in these files and folders, or in the registered suites if there are none."""
+    items: list[Item] = []
+    seen: set[int] = set()
+    for source in _files(paths) if paths else _registered():
+        for attribute, case in list(vars(load(source)).items()):
+            if not isinstance(case, KernelCase | GraphCase) or id(case) in seen:
+                continue
+            seen.add(id(case))
+            if isinstance(case, KernelCase):
+                shapes = range(len(case.inputs)) if len(case.inputs) > 1 else [None]
+                rows = [
+                    (name, dtype, shape)
+                    for name in case.candidates
+                    for dtype in case.dtypes
+                    for shape in shapes
+                ]
+            else:
+                rows = [(name, dtype, None) for name in backend_names() for dtype in case.dtypes]
+            name = attribute if case.name == "lambda" else case.name
+            items += [Item(source, attribute, name, *row) for row in rows]
+    return items
+
+
+def _registered() -> Iterator[str]:
+    for name in entry_points("opassay.suites").values():
+        yield name
+        yield from (
+            found.name for found in pkgutil.walk_packages(getattr(load(name), "__path__", []), f"{name}.")
+        )
+
+
+def _files(paths: Sequence[Path]) -> Iterator[str]:
+    for path in paths:
+        if path.is_dir():
+            for file in sorted(path.rglob("*.py")):
+                parts = file.relative_to(path).parts
+                hidden = any(part.startswith(".") or part == "site-packages" for part in parts)
+                # Importing runs a file, so only those that mention opassay are touched.
+                if not hidden and re.search(rb"^\s*(import|from) opassay\b", file.read_bytes(), re.MULTILINE):
+                    yield str(file.resolve())
+        elif not path.exists():
+            raise UsageError(f"'{path}' does not exist. Give a Python file with cases, or a folder of them.")
+        elif path.suffix != ".py":
+            raise UsageError(f"'{path}' is not a Python file. For a model, use `opassay check {path}`.")
+        else:
+            yield str(path.resolve())
+
+
+@cache
+def load(source: str) -> ModuleType:
+    try:
+        return _import_file(Path(source)) if Path(source).is_absolute() else importlib.import_module(source)
+    except (Exception, SystemExit) as error:
+        raise UsageError(
+            f"Cannot import '{source}': {type(error).__name__}: {brief(error)}. Mend it and run again."
+        ) from error
+
+
+def _import_file(file: Path) -> ModuleType:
+    """As pytest does: the file can import its neighbours, and the package that it is in."""
+    root, parts = file.parent, [] if file.stem == "__init__" else [file.stem]
+    while (root / "__init__.py").is_file():
+        root, parts = root.parent, [root.name, *parts]
+    if str(root) not in sys.path:
+        sys.path.append(str(root))
+    name = ".".join(parts)
+    found = importlib.util.find_spec(name) if all(part.isidentifier() for part in parts) else None
+    if found and found.origin == str(file):
+        return importlib.import_module(name)
+    # Its name is taken by another module, or is no identifier.
+    name = "opassay_cases" + re.sub(r"\W", "_", str(file))
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec is not None and spec.loader is not None
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

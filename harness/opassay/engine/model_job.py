@@ -1,0 +1,239 @@
+"""All the checks of one model: run it, compute the truth, and judge."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from opassay.checks.answer import Answer
+from opassay.checks.graph import check_accuracy, wrong_shape
+from opassay.checks.precision import MIN_COSINE, check_precision, lowest_cosine
+from opassay.data.errors import NoTruth, UsageError
+from opassay.data.findings import Finding, Status, gravest
+from opassay.data.model_file import Model, invalidity
+from opassay.engine.request import Feeds, Request
+from opassay.oracle.budget import Oracle
+from opassay.oracle.formats import BY_NAME, FP32, Format
+from opassay.oracle.graph.emulation import Rounding, emulate
+from opassay.oracle.graph.interpreter import CannotRun
+from opassay.oracle.graph.narrowing import narrow_model, own_format
+from opassay.oracle.graph.truth import Progress, graph_oracle, require_room, silent
+from opassay.runners.backends import Backend
+from opassay.runners.child import Breakdown
+from opassay.runners.protocol import Build, Placement, Refusal
+
+
+@dataclass(frozen=True)
+class _Results:
+    """What one runner produced: its outputs for each set of inputs, or why there are none."""
+
+    variant: dict[str, str]
+    outputs: Sequence[Feeds] = ()
+    placement: Placement | None = None
+    trouble: Answer | None = None
+
+
+def check_model(request: Request, backend: Backend | None, progress: Progress = silent) -> list[Finding]:
+    """Judges `backend`, or the request's stored outputs if there is none."""
+    with tempfile.TemporaryDirectory(prefix="opassay-") as folder:
+        job = _Job(request, Path(folder), progress)
+        try:
+            return job.findings([job.run(backend)] if backend else job.stored())
+        except CannotRun as error:
+            remedy = "The inputs were generated: give sizes with --shape NAME=1x128, or pass --inputs."
+            raise UsageError(
+                f"{error} {remedy if request.guessed else 'Check the inputs against the model.'}"
+            ) from None
+
+
+class _Job:
+    def __init__(self, request: Request, folder: Path, progress: Progress) -> None:
+        self.request, self.progress = request, progress
+        self.original = request.original or request.model
+        own = own_format(request.model)
+        self.format = BY_NAME[request.dtype] if request.dtype else own
+        if self.format is not own and own is not FP32:
+            raise UsageError(
+                f"The model computes in {own.name}, and only an fp32 model can be converted to {self.format.name}. "
+                "Leave --dtype out, or check the fp32 original."
+            )
+        self.width = max(require_room(self.original, feeds) for feeds in request.iterations)
+        self.subject = request.model
+        if self.format is not own:
+            progress(f"converting to {self.format.name}", None)
+            self.subject = narrow_model(request.model, self.format, folder)
+        # Our own conversion is known exactly, so it is its own truth. Anyone else's is judged against the
+        # original, with room for rounding any value to 16 bits.
+        foreign = bool(request.original or request.stored)
+        self.judged_by = self.original if foreign else self.subject
+        self.narrow = self.format if foreign and self.format.bits < FP32.bits else None
+        self.borrowed: set[str] = set()
+
+    def stored(self) -> list[_Results]:
+        return [
+            _Results({"backend": runner or "stored", "device": "unknown", "dtype": self.format.name}, outputs)
+            for runner, outputs in self.request.stored.items()
+        ]
+
+    def run(self, backend: Backend) -> _Results:
+        provider = self.request.provider
+        device = (provider or "cpu").lower().removesuffix("executionprovider")
+        variant = {"backend": backend.name, "device": device, "dtype": self.format.name}
+        self.progress(f"running {backend.name}", None)
+        try:
+            build = Build(self.subject.path.absolute(), self.format.name, provider)
+            arrays, placement = backend.execute(
+                build, list(map(self._subject_feeds, self.request.iterations))
+            )
+        except Refusal as refusal:
+            return _Results(variant, trouble=self._blame_model() or Answer(Status.ERROR, str(refusal), {}))
+        except Breakdown as breakdown:
+            evidence = {"fault": breakdown.kind, "log": breakdown.log}
+            failure = Answer(Status.FAIL, f"{backend.name} {breakdown}.", evidence)
+            return _Results(variant, trouble=self._blame_model() or failure)
+        specs = self.subject.outputs
+        for outputs in arrays:
+            if len(outputs) != len(specs):
+                message = f"{backend.name} gives {len(outputs)} outputs, and the model has {len(specs)}."
+                return _Results(variant, trouble=Answer(Status.FAIL, message, {"fault": "outputs"}))
+            for spec, array in zip(specs, outputs, strict=True):
+                if array.dtype != spec.dtype:
+                    message = f"Output '{spec.name}' is {array.dtype}, and should be {spec.dtype}."
+                    return _Results(variant, trouble=Answer(Status.FAIL, message, {"fault": "dtype"}))
+        named = [{spec.name: array for spec, array in zip(specs, outputs, strict=True)} for outputs in arrays]
+        return _Results(variant | {"device": placement.device}, named, placement)
+
+    def _blame_model(self) -> Answer | None:
+        """A backend is not at fault for breaking on an invalid model. A rewrite that made it invalid is."""
+        problem = invalidity(self.request.model)
+        if problem and self.request.original:
+            return Answer(Status.FAIL, f"The model is not valid ONNX: {problem}.", {"fault": "invalid"})
+        if problem:
+            raise UsageError(f"'{self.request.model.path}' is not valid ONNX: {problem}. Export it again.")
+        return None
+
+    def _subject_feeds(self, feeds: Feeds) -> Feeds:
+        """A converted model may take its inputs in 16 bits."""
+        with np.errstate(over="ignore"):
+            return {
+                spec.name: feeds[spec.name].astype(spec.dtype, copy=False) for spec in self.subject.inputs
+            }
+
+    def _oracle(self, model: Model, feeds: Feeds, narrow: Format | None = None) -> Oracle:
+        seed = self.request.seed
+        return graph_oracle(
+            model, feeds, self.borrowed, width=self.width, seed=seed, narrow=narrow, progress=self.progress
+        )
+
+    def findings(self, runs: Sequence[_Results]) -> list[Finding]:
+        answers: dict[tuple[int, str], list[Answer]] = {}
+        for i, feeds in enumerate(self.request.iterations):
+            oracle = self._oracle(self.judged_by, feeds, self.narrow)
+            for r, results in enumerate(runs):
+                for check, answer in self._answers(results, i, oracle):
+                    answers.setdefault((r, check), []).append(answer)
+        return [self._finding(runs[r], check, found) for (r, check), found in answers.items()]
+
+    def _answers(self, results: _Results, i: int, oracle: Oracle) -> Iterator[tuple[str, Answer]]:
+        trouble = results.trouble
+        if trouble and trouble.evidence.get("fault") == "hang":  # The truth might never end either.
+            yield "accuracy", trouble
+            return
+        try:
+            if trouble:
+                oracle.budgets()  # If the inputs are to blame, this says so.
+            yield "accuracy", trouble or self._accuracy(results, results.outputs[i], oracle)
+            if self.format.name in MIN_COSINE:
+                yield "precision", self._precision(results, i, oracle)
+        except NoTruth as error:
+            yield "accuracy", trouble or Answer(Status.INCONCLUSIVE, str(error), {})
+
+    def _accuracy(self, results: _Results, outputs: Feeds, oracle: Oracle) -> Answer:
+        specs = self.judged_by.outputs
+        if self.request.stored and (problem := wrong_shape(outputs, specs, oracle.first_look())):
+            raise UsageError(
+                f"{problem} for these inputs. Give the inputs and outputs of one and the same run."
+            )
+        for spec in specs if self.request.original else ():
+            got = outputs[spec.name].dtype
+            if got != spec.dtype and not (self.narrow and "float" in got.name and "float" in spec.dtype.name):
+                return Answer(
+                    Status.FAIL,
+                    f"Output '{spec.name}' is {got}, and {spec.dtype} in the original.",
+                    {"fault": "dtype"},
+                )
+        answer = check_accuracy(outputs, specs, oracle)
+        notes = answer.evidence.setdefault("notes", [])
+        placement = results.placement
+        if placement and placement.fallback:
+            answer.evidence["fallback"] = placement.fallback
+            if answer.status is Status.PASS:
+                message = f"{placement.fallback}, so its result, though within budget, does not answer the question."
+                return replace(answer, status=Status.INCONCLUSIVE, message=message)
+            notes.append(placement.fallback)
+        elif placement and placement.widened:
+            answer.evidence["widened"] = placement.widened
+            notes.append(
+                f"{placement.widened}; this says nothing of a device that computes in {self.format.name}"
+            )
+        return answer
+
+    def _precision(self, results: _Results, i: int, oracle: Oracle) -> Answer:
+        feeds = self.request.iterations[i]
+        full = oracle if self.judged_by is self.original else self._oracle(self.original, feeds)
+        truths = {
+            spec.name: budget.truth
+            for spec, budget in zip(self.original.outputs, full.budgets(), strict=True)
+        }
+        target = MIN_COSINE[self.format.name] if self.request.min_cosine is None else self.request.min_cosine
+        own = check_precision(results.outputs[i], truths, self.format, target) if results.outputs else None
+        hides = own is None or bool(results.placement and results.placement.widened)
+        # Where the runner's own result fails, emulation still serves to name the node that overflows.
+        if own is not None and not hides and own.status is not Status.FAIL:
+            return own
+        self.progress(f"emulating {self.format.name}", None)
+        rounding = Rounding()
+        try:
+            emulated = emulate(self.subject, self._subject_feeds(feeds), rounding)
+        except UsageError as error:
+            if own is not None and own.status is Status.FAIL:
+                return own
+            return Answer(
+                Status.INCONCLUSIVE, f"The backend hides overflow, and emulation is not possible. {error}", {}
+            )
+        answer = check_precision(emulated, truths, self.format, target, rounding.overflows)
+        if own is not None and own.status is Status.FAIL and (not hides or answer.status is not Status.FAIL):
+            return check_precision(results.outputs[i], truths, self.format, target, rounding.overflows)
+        note = f"judged under faithful {self.format.name} rounding"
+        if own is not None:
+            answer.evidence["backend_cosine"] = cosine = lowest_cosine(results.outputs[i], truths)
+            note += (
+                f"; {results.variant['backend']} computes wider here, and its own output scores {cosine:.6f}"
+            )
+        answer.evidence["notes"].append(note)
+        return replace(answer, evidence=answer.evidence | {"emulated": True})
+
+    def _finding(self, results: _Results, check: str, answers: list[Answer]) -> Finding:
+        """The worst of the iterations speaks for all."""
+        status = gravest(answer.status for answer in answers)
+        index, answer = max(
+            ((i, a) for i, a in enumerate(answers) if a.status is status),
+            key=lambda pair: pair[1].evidence.get("score", -pair[1].evidence.get("cosine", 0.0)),
+        )
+        notes = list(answer.evidence.get("notes", []))
+        if len(answers) > 1 and not results.trouble:
+            notes.append(f"this is the worst of {len(answers)} sets of inputs, number {index + 1}")
+        if check == "accuracy":
+            notes += self.request.notes
+            if self.borrowed:
+                notes.append(f"onnx.reference computed the truth of {', '.join(sorted(self.borrowed))}")
+        evidence = answer.evidence | {
+            "notes": list(dict.fromkeys(notes)),
+            "iterations": len(answers),
+            "shapes": {name: list(x.shape) for name, x in self.request.iterations[index].items()},
+            "seed": self.request.seed,
+            "replay": self.request.replay,
+        }
+        return Finding(self.request.case, results.variant, check, status, answer.message, evidence)

@@ -1,0 +1,104 @@
+"""A request to check a model, with everything read and matched that can be without torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from opassay.data.binding import bind_inputs, bind_outputs
+from opassay.data.errors import UsageError
+from opassay.data.model_file import Model, load_model
+from opassay.data.shapes import parse_shapes, resolve_shapes
+from opassay.data.tensor_files import read_sources
+from opassay.oracle.graph.inputs import generate
+
+Feeds = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Request:
+    case: str
+    model: Model
+    iterations: Sequence[Feeds]
+    """Inputs, in the types of the model that gives the truth."""
+    replay: str
+    original: Model | None = None
+    stored: dict[str, list[Feeds]] = field(default_factory=dict)
+    """Outputs to judge in place of a backend's, by the name of their runner."""
+    dtype: str | None = None
+    provider: str | None = None
+    min_cosine: float | None = None
+    seed: int = 0
+    guessed: bool = False
+    """Whether the inputs were generated."""
+    notes: Sequence[str] = ()
+
+
+def case_name(path: Path) -> str:
+    """`bert/onnx/model.onnx` is better known as bert."""
+    names = [path.stem, *(parent.name for parent in path.absolute().parents)]
+    if "snapshots" in names[:-1]:  # A Hugging Face cache: models--owner--name/snapshots/revision/...
+        return names[names.index("snapshots") + 1].rpartition("--")[2] + f"/{path.stem}" * (
+            path.stem != "model"
+        )
+    return next((name for name in names[:3] if name not in ("model", "onnx", "", "..")), path.stem)
+
+
+def load_models(path: Path, against: Path | None) -> tuple[Model, Model | None]:
+    model = load_model(path)
+    if against is None:
+        return model, None
+    original = load_model(against)
+    # A rewrite may drop an input that nothing used, and may add outputs.
+    strays = {spec.name for spec in model.inputs} - {spec.name for spec in original.inputs}
+    lost = {spec.name for spec in original.outputs} - {spec.name for spec in model.outputs}
+    if strays or lost:
+        problem = (
+            f"takes {sorted(strays)}, which the original does not"
+            if strays
+            else f"lacks the outputs {sorted(lost)}"
+        )
+        raise UsageError(
+            f"'{path}' {problem}. Give --against the model that it was made from, with the same names."
+        )
+    return model, original
+
+
+def gather_inputs(
+    model: Model, inputs: Sequence[str], shapes: Sequence[str], seed: int, notes: list[str]
+) -> list[Feeds]:
+    if not inputs:
+        return [generate(model, resolve_shapes(model.inputs, parse_shapes(shapes), notes), seed)]
+    recorded = read_sources(inputs, "input", [spec.name for spec in model.inputs])
+    if list(recorded) != [""]:
+        raise UsageError(
+            f"'{inputs[0]}' holds a runner's outputs. Give it to --outputs, and its inputs to --inputs."
+        )
+    iterations = [bind_inputs(arrays, model.inputs, _quoted(inputs), notes) for arrays in recorded[""]]
+    for name, shape in parse_shapes(shapes).items():
+        if any(name not in feeds or feeds[name].shape != shape for feeds in iterations):
+            raise UsageError(
+                f"--shape {name} disagrees with --inputs, which are judged as given. Leave --shape out."
+            )
+    return iterations
+
+
+def gather_outputs(
+    model: Model, outputs: Sequence[str], count: int, notes: list[str]
+) -> dict[str, list[Feeds]]:
+    recorded = read_sources(outputs, "output", [spec.name for spec in model.outputs])
+    for iterations in recorded.values():
+        if len(iterations) != count:
+            raise UsageError(
+                f"{_quoted(outputs)} holds {len(iterations)} set(s) of outputs for {count} set(s) of inputs. "
+                "Give the inputs and outputs of one and the same run."
+            )
+    return {
+        runner: [bind_outputs(arrays, model.outputs, _quoted(outputs), notes) for arrays in iterations]
+        for runner, iterations in recorded.items()
+    }
+
+
+def _quoted(sources: Sequence[str]) -> str:
+    return ", ".join(f"'{source}'" for source in sources)

@@ -1,0 +1,102 @@
+"""Findings and progress in the terminal."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from opassay.data.findings import Finding, Status, explanation, subject
+
+_LOOKS = {
+    Status.PASS: ("PASS", "green"),
+    Status.FAIL: ("FAIL", "bold red"),
+    Status.ERROR: ("ERROR", "bold red"),
+    Status.INCONCLUSIVE: ("INCONCLUSIVE", "bold yellow"),
+    Status.SKIP: ("SKIP", "dim"),
+}
+_COUNTED = {
+    Status.PASS: "passed",
+    Status.FAIL: "failed",
+    Status.INCONCLUSIVE: "inconclusive",
+    Status.SKIP: "skipped",
+    Status.ERROR: "could not be checked",
+}
+# In a log, a line now and then shows that long work is alive.
+_LOG_INTERVAL = 10.0
+
+
+def _plain(text: str) -> Text:
+    """Names come from users' files, so they are never markup, and never control characters."""
+    return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in text))
+
+
+class Terminal:
+    """Findings go to standard output, and progress to standard error."""
+
+    def __init__(self) -> None:
+        self._out = Console(highlight=False)
+        self._err = Console(stderr=True, highlight=False)
+        self._started = self._logged = time.monotonic()
+        columns = (
+            SpinnerColumn(),
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TimeElapsedColumn(),
+        )
+        self._bar = Progress(*columns, console=self._err, transient=True, redirect_stdout=False)
+        self._task = self._bar.add_task("", total=None)
+
+    def progress(self, activity: str, share: float | None) -> None:
+        if self._err.is_terminal:
+            self._bar.tasks[0].total = None if share is None else 1.0
+            self._bar.update(
+                self._task, description=_plain(activity).plain, completed=min(share or 0.0, 0.999)
+            )
+            self._bar.start()
+        elif time.monotonic() - self._logged > _LOG_INTERVAL:
+            self._logged = time.monotonic()
+            self._err.print(
+                _plain(f"... {activity}" + ("" if share is None else f" ({share:.0%})")), soft_wrap=True
+            )
+
+    def close(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    def show(self, findings: Sequence[Finding], verbose: bool = True) -> None:
+        """The findings of one item. Unless `verbose`, those that passed share one line."""
+        self.close()
+        self._logged = time.monotonic()
+        brief = [] if verbose else [finding for finding in findings if finding.status is Status.PASS]
+        if brief:
+            self._heading(
+                brief[0].status, [*subject(brief[0])[:-1], ", ".join(finding.check for finding in brief)]
+            )
+        for finding in findings:
+            if finding not in brief:
+                self._heading(finding.status, subject(finding))
+                for line in explanation(finding):
+                    if self._out.is_terminal and not line.startswith("replay"):
+                        self._out.print(Padding(_plain(line), (0, 0, 0, 6), expand=False))
+                    else:  # Unbroken, for grep and for pasting.
+                        self._out.print(_plain(f"      {line}"), soft_wrap=True)
+
+    def _heading(self, status: Status, words: list[str]) -> None:
+        self._out.print(Text.assemble(_LOOKS[status], "  ", _plain("  ".join(words))), soft_wrap=True)
+
+    def summary(self, findings: Sequence[Finding], saved: str | None) -> None:
+        self.close()
+        counts = Counter(finding.status for finding in findings)
+        always = (Status.PASS, Status.FAIL)
+        parts = [
+            f"{counts[status]} {word}"
+            for status, word in _COUNTED.items()
+            if counts[status] or status in always
+        ]
+        line = f"{', '.join(parts)} in {time.monotonic() - self._started:.1f} s"
+        self._out.print()
+        self._out.print(_plain(line + (f"; wrote {saved}" if saved else "")), soft_wrap=True)

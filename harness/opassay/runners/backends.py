@@ -1,0 +1,65 @@
+"""Backends by name, each in a child process of its own."""
+
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from opassay.data.errors import UsageError
+from opassay.data.plugins import entry_points
+from opassay.runners.child import Child
+from opassay.runners.protocol import Build, Placement, Refusal
+
+_HOST = "opassay.runners.host"
+_EXTRAS = {"onnxruntime": "cpu", "openvino": "openvino"}
+
+
+class NotInstalled(UsageError):
+    """A backend is registered, but what it needs cannot be imported."""
+
+
+def backend_names() -> list[str]:
+    return sorted(entry_points("opassay.backends"))
+
+
+def default_backend() -> str:
+    return "onnxruntime" if find_spec("onnxruntime") else "torch"
+
+
+class Backend:
+    def __init__(self, name: str, timeout: float) -> None:
+        targets = entry_points("opassay.backends")
+        if name not in targets:
+            raise UsageError(f"There is no backend '{name}'. Choose from {', '.join(sorted(targets))}.")
+        self.name, self._target, self._timeout = name, targets[name], timeout
+        self._child = Child(self._target)
+
+    def require(self) -> None:
+        try:
+            self._child.ready()
+        except Refusal as error:
+            remedy = (
+                f"Install opassay with its `{_EXTRAS[self.name]}` extra"
+                if self.name in _EXTRAS
+                else "Install it"
+            )
+            raise NotInstalled(f"The backend '{self.name}' is not usable: {error}. {remedy}.") from None
+
+    def execute(
+        self, build: Build, iterations: Sequence[Mapping[str, np.ndarray]]
+    ) -> tuple[list[list[np.ndarray]], Placement]:
+        """Build once, and run each set of inputs. Raises `Refusal` or `Breakdown`."""
+        self.require()
+
+        def call(function: str, *args: object) -> Any:
+            return self._child.call(f"{_HOST}:{function}", *args, timeout=self._timeout)
+
+        call("build", self._target, build)
+        outputs = [call("run", feeds) for feeds in iterations]
+        placement = call("placement")
+        call("release")  # The truth needs the memory.
+        return outputs, placement
+
+    def close(self) -> None:
+        self._child.close()

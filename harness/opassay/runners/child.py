@@ -1,0 +1,113 @@
+"""A persistent child process, so that a crash or a hang costs one finding and not the run."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from multiprocessing import Pipe
+from typing import Any
+
+from opassay.data.errors import brief
+from opassay.runners.protocol import Refusal
+
+_ENTRY = (
+    "import sys; from multiprocessing.connection import Connection; from opassay.runners.host import serve; "
+    "serve(Connection(int(sys.argv[1])))"
+)
+# Importing torch from a cold network disk can take minutes.
+_IMPORT_TIMEOUT = 600.0
+_LOG_TAIL = 2000
+
+
+class Breakdown(Exception):
+    """The child raised, crashed or hung. The message continues a sentence that names it."""
+
+    def __init__(self, kind: str, message: str, log: str) -> None:
+        super().__init__(message)
+        self.kind, self.log = kind, log
+
+
+class Child:
+    """Starts at once and imports `preload` in the background. After a crash, the next call starts it again."""
+
+    def __init__(self, preload: str) -> None:
+        self._preload = preload
+        self._start()
+
+    def _start(self) -> None:
+        self._connection, theirs = Pipe()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        # Whatever a crash leaves behind is removed with this folder.
+        self._scratch = tempfile.TemporaryDirectory(prefix="opassay-", ignore_cleanup_errors=True)
+        environment = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "TMPDIR": self._scratch.name}
+        self._process: subprocess.Popen[bytes] | None = subprocess.Popen(
+            [sys.executable, "-P", "-X", "faulthandler", "-c", _ENTRY, str(theirs.fileno())],
+            pass_fds=[theirs.fileno()],
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=self._log,
+            env=os.environ | environment,
+        )
+        theirs.close()
+        self._connection.send(("opassay.runners.host:load", (self._preload,)))
+        self._loading = True
+
+    def ready(self) -> None:
+        """Raises `Refusal` if `preload` cannot be imported."""
+        if self._process is None:
+            self._start()
+        if self._loading:
+            self._loading = False
+            try:
+                self._receive(_IMPORT_TIMEOUT)
+            except (Refusal, Breakdown) as error:
+                self.close()
+                raise Refusal(str(error)) from None
+
+    def call(self, target: str, *args: Any, timeout: float) -> Any:
+        self.ready()
+        try:
+            self._connection.send((target, args))
+        except OSError:
+            raise self._crash() from None
+        return self._receive(timeout)
+
+    def _receive(self, timeout: float) -> Any:
+        try:
+            if not self._connection.poll(timeout):
+                hang = Breakdown("hang", f"gave no answer within {timeout:g} s (--timeout)", self._tail())
+                self.close()
+                raise hang
+            outcome, value = self._connection.recv()
+        except (EOFError, OSError):
+            raise self._crash() from None
+        if outcome == "refused":
+            raise Refusal(value)
+        if outcome == "raised":
+            raise Breakdown("exception", f"raised {brief(value)}", self._tail())
+        return value
+
+    def _crash(self) -> Breakdown:
+        assert self._process is not None
+        try:
+            code = self._process.wait(10)
+        except subprocess.TimeoutExpired:
+            code = 0
+        name = next((known.name for known in signal.Signals if known == -code), f"exit status {code}")
+        crash = Breakdown("crash", f"crashed with {name}", self._tail())
+        self.close()
+        return crash
+
+    def _tail(self) -> str:
+        size = os.fstat(self._log.fileno()).st_size
+        return os.pread(self._log.fileno(), _LOG_TAIL, max(0, size - _LOG_TAIL)).decode(errors="replace")
+
+    def close(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            self._process.wait()
+            self._process = None
+            self._connection.close()
+            self._log.close()
+            self._scratch.cleanup()

@@ -1,0 +1,60 @@
+"""The child process. It calls the functions that its parent names, and keeps one built model."""
+
+import ctypes
+import pkgutil
+import signal
+import sys
+import traceback
+from collections.abc import Mapping
+from multiprocessing.connection import Connection
+
+import numpy as np
+
+from opassay.data.errors import UsageError
+from opassay.runners.protocol import Build, Placement, Refusal, Runner
+
+_PR_SET_PDEATHSIG = 1
+_built: list[Runner] = []
+
+
+def load(target: str) -> None:
+    """Import ahead of use, so that a slow import does not count toward a timeout."""
+    try:
+        pkgutil.resolve_name(target)
+    except ImportError as error:
+        raise Refusal(f"it cannot be imported ({error})") from None
+
+
+def build(target: str, request: Build) -> None:
+    _built.clear()
+    _built.append(pkgutil.resolve_name(target)(request))
+
+
+def run(feeds: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    return _built[0].run(feeds)
+
+
+def placement() -> Placement:
+    return _built[0].placement()
+
+
+def release() -> None:
+    _built.clear()
+
+
+def serve(connection: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
+    if sys.platform == "linux":  # A hung backend must not outlive a killed parent.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    while True:
+        try:
+            target, args = connection.recv()
+        except EOFError:
+            return
+        try:
+            connection.send(("returned", pkgutil.resolve_name(target)(*args)))
+        except (Refusal, UsageError) as error:
+            connection.send(("refused", str(error)))
+        except Exception as error:
+            traceback.print_exc()
+            connection.send(("raised", f"{type(error).__name__}: {error}"))

@@ -1,0 +1,141 @@
+"""onnxruntime, on any execution provider."""
+
+import ctypes
+import json
+import math
+import os
+import re
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opassay.data.errors import brief
+from opassay.runners.protocol import Build, Placement, Refusal
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is read at import.
+
+import onnxruntime as ort
+
+ort.disable_telemetry_events()
+
+_CPU = "CPUExecutionProvider"
+# onnxruntime keeps shape arithmetic on the CPU on purpose. A float tensor larger than this is real work.
+_SHAPE_SIZED = 8
+_UNSUPPORTED = re.compile(r"NOT_IMPLEMENTED|not (implemented|supported)|unsupported", re.IGNORECASE)
+
+
+class OnnxRuntime:
+    def __init__(self, build: Build) -> None:
+        self._build, self._provider = build, _provider_named(build.provider)
+        # Only the profile says which provider ran each node, and in which type.
+        self._profiled = self._provider != _CPU or build.dtype in ("fp16", "bf16")
+        self._scratch = tempfile.TemporaryDirectory(prefix="opassay-") if self._profiled else None
+        try:
+            self._session = self._open(optimise=True)
+        except Exception as error:
+            try:
+                self._open(optimise=False)
+            except Exception:
+                raise Refusal(f"onnxruntime cannot load the model: {brief(error)}.") from None
+            raise  # It takes the model, and its optimiser breaks it.
+        if self._provider not in self._session.get_providers():
+            raise Refusal(
+                f"onnxruntime could not start {self._provider}, and fell back to the CPU. Check its drivers."
+            )
+        self._session.disable_fallback()
+
+    def _open(self, optimise: bool) -> Any:
+        options = ort.SessionOptions()
+        options.log_severity_level = 3
+        # Idle workers would otherwise spin while the truth is computed.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if not optimise:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if self._scratch:
+            options.enable_profiling = True
+            options.profile_file_prefix = str(Path(self._scratch.name) / "profile")
+        # CUDA multiplies fp32 in TF32 unless told not to.
+        settings = {"use_tf32": "0"} if self._provider == "CUDAExecutionProvider" else {}
+        return ort.InferenceSession(str(self._build.model), options, providers=[(self._provider, settings)])
+
+    def run(self, feeds: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        try:
+            values = self._session.run_with_ort_values(None, {name: _value(x) for name, x in feeds.items()})
+        except Exception as error:
+            if _UNSUPPORTED.search(str(error)):
+                raise Refusal(f"onnxruntime cannot run the model: {brief(error)}.") from None
+            raise
+        return [_array(value) for value in values]
+
+    def placement(self) -> Placement:
+        device = self._provider.removesuffix("ExecutionProvider").lower()
+        if not self._profiled:
+            return Placement(device)
+        events = json.loads(Path(self._session.end_profiling()).read_bytes())
+        nodes = list({e["name"]: e["args"] for e in events if "provider" in e.get("args", {})}.values())
+        return placement_of(nodes, self._provider, self._build.dtype)
+
+
+def placement_of(nodes: list[dict[str, Any]], provider: str, dtype: str) -> Placement:
+    """`nodes` are the profile's records of the executed nodes."""
+    device = provider.removesuffix("ExecutionProvider").lower()
+
+    def floats(node: dict[str, Any], least: int) -> list[str]:
+        outputs = [pair for entry in node.get("output_type_shape", []) for pair in entry.items()]
+        return [
+            kind for kind, shape in outputs if kind != "int64" and kind != "bool" and math.prod(shape) > least
+        ]
+
+    strays = [node for node in nodes if node["provider"] != provider]
+    if nodes and len(strays) == len(nodes):
+        raise Refusal(
+            f"{provider} took none of the model's nodes, and the CPU ran them all. Choose another --provider."
+        )
+    fallback = widened = None
+    if working := [node["op_name"] for node in strays if floats(node, _SHAPE_SIZED)]:
+        fallback = (
+            f"{len(working)} of {len(nodes)} nodes fell back to the CPU ({', '.join(sorted(set(working)))})"
+        )
+    computing = [kinds for node in nodes if node["op_name"] != "Cast" and (kinds := floats(node, 0))]
+    wide = sum("float" in kinds for kinds in computing)
+    # The CPU provider widens inside its 16-bit kernels too, where the profile cannot see it.
+    if dtype in ("fp16", "bf16") and provider == _CPU:
+        widened = f"onnxruntime's CPU provider computes {dtype} graphs mostly in fp32 ({wide} of {len(computing)} nodes)"
+    return Placement(device, fallback, widened)
+
+
+def _provider_named(name: str | None) -> str:
+    available = ort.get_available_providers()
+    wanted = (name or "cpu").lower().removesuffix("executionprovider")
+    for provider in available:
+        if provider.lower().removesuffix("executionprovider") == wanted:
+            return str(provider)
+    raise Refusal(
+        f"This onnxruntime has no provider '{name}'. Choose from {', '.join(available)}, "
+        "or install a build that has it (for CUDA, the `gpu` extra)."
+    )
+
+
+def _value(array: np.ndarray) -> Any:
+    if array.dtype.type.__module__ == "numpy":
+        return ort.OrtValue.ortvalue_from_numpy(array)
+    from onnx import helper, numpy_helper
+
+    if len(numpy_helper.from_array(array).raw_data) < array.nbytes:
+        raise Refusal(f"onnxruntime cannot be given {array.dtype} inputs from Python.")
+    bits = array.view(f"u{array.itemsize}")
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, helper.np_dtype_to_tensor_dtype(array.dtype))
+
+
+def _array(value: Any) -> np.ndarray:
+    if re.fullmatch(r"tensor\((float|float16|double|bool|u?int(8|16|32|64))\)", value.data_type()):
+        return np.array(value.numpy())
+    from onnx import TensorProto, numpy_helper
+
+    raw = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    return numpy_helper.to_array(
+        TensorProto(dims=value.shape(), data_type=value.element_type(), raw_data=raw)
+    )

@@ -1,0 +1,44 @@
+"""What a backend provides. Backends are registered in the entry-point group `opassay.backends`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Build:
+    model: Path
+    dtype: str
+    """The precision that the backend is pinned to: fp64, fp32, fp16 or bf16."""
+    provider: str | None
+    """The device, in the backend's own words; None for the CPU."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where and how a model really ran."""
+
+    device: str
+    fallback: str | None = None
+    """What the backend did in place of what was asked. Such a run never passes."""
+    widened: str | None = None
+    """How it computed more precisely than the graph says, which hides overflow."""
+
+
+class Refusal(Exception):
+    """The backend cannot take this model or device. That is no wrong answer."""
+
+
+class Runner(Protocol):
+    def __init__(self, build: Build) -> None: ...
+
+    def run(self, feeds: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        """The outputs, in the graph's order."""
+        ...
+
+    def placement(self) -> Placement:
+        """Asked after the first run."""
+        ...
