@@ -30,6 +30,10 @@ def describe_failure(
         sentence = (
             f"Off by up to {evidence['max_abs']:.3g} in {output}, which must be exact, {locate(wrong)}."
         )
+    elif verdict.fault == "peak" and verdict.score > 1e9:  # A true zero has almost no budget to divide by.
+        sentence = (
+            f"Off by up to {evidence['max_abs']:.3g} in {output}, far beyond the budget, {locate(wrong)}."
+        )
     elif verdict.fault == "peak":
         sentence = f"Error in {output} is {times}, {locate(wrong)}."
     elif verdict.fault == "rms":

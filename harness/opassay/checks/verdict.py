@@ -54,7 +54,7 @@ def judge(actual: Tensor, budget: Budget, fixed: Fixed | None = None, nan_spread
     if not math.isfinite(error.sum()):
         broken = _wrongly_nonfinite(actual.double(), budget, allowed, nan_spreads)
         error.nan_to_num_(0.0, 0.0, 0.0)
-    ratio = (error.abs() / allowed).nan_to_num_(0.0, torch.finfo(torch.float64).max)
+    ratio = (error.abs() / allowed).nan_to_num_(0.0, math.inf)
     if broken is not None and broken.any():
         appeared = (broken & ~actual.double().isfinite() & truth.isfinite()).any()
         fault = "new_nonfinite" if appeared else "lost_nonfinite"

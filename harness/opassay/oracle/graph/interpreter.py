@@ -110,7 +110,7 @@ class Interpreter:
                 ) from None
             if isinstance(error, NotImplementedError):
                 raise UnknownOperator(
-                    f"opassay cannot compute node {label(node)}: {brief(error)}. Check the model without that part."
+                    f"opassay cannot compute node {label(node)}: {brief(error, 120)}. Check the model without that part."
                 ) from error
             shapes = [list(self.arithmetic.peek(x.value).shape) for x in inputs if isinstance(x, Typed)]
             raise CannotRun(

@@ -1,5 +1,6 @@
 """Turns an ONNX node into a step: from the operator table where it can, from `onnx.reference` otherwise."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,7 +23,7 @@ from opassay.oracle.steps import Kind, Step
 _EXACT = frozenset(
     {"BitCast", "Compress", "DepthToSpace", "EyeLike", "MaxUnpool", "OneHot", "ReverseSequence"}
 )
-_EXACT |= {"Scatter", "SpaceToDepth", "TensorScatter", "Unique"}
+_EXACT |= {"SpaceToDepth", "TensorScatter", "Unique"}
 
 
 def in_table(node: Node) -> bool:
@@ -42,7 +43,13 @@ def lower(node: Node, borrowed: set[str]) -> Step:
         return _reference(node, tensors, np.float64)
 
     def measured(site: Site) -> list[Term]:
-        return noise.measured(site, lambda: _reference(node, site.operands, np.float32)[0])
+        # `onnx.reference` often computes wider than it is asked to, so its own error says too little. Any
+        # element may also carry the rounding of sums and coordinates as long as the longest axis.
+        longest = max((max(x.shape, default=1) for x in site.operands), default=1)
+        level = site.result.abs().nan_to_num(0.0, 0.0).square().mean().sqrt()
+        floor = level * site.unit * (noise.APPROXIMATION + 4 * math.sqrt(longest))
+        terms = noise.measured(site, lambda: _reference(node, site.operands, np.float32)[0])
+        return [*terms, Term(floor.expand(site.result.shape))]
 
     if not in_table(node):
         exact = op_type in _EXACT or not any(formats)

@@ -82,7 +82,7 @@ def _range_doubt(exact: bool, node: Node, x: Tensor) -> Tensor:
 @operator("DynamicQuantizeLinear", Kind.DECIDES, jitter=_range_doubt)
 def dynamic_quantize(node: Node, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     low, high = x.min().clamp(max=0), x.max().clamp(min=0)
-    scale = torch.where(high == low, 1.0, high - low) / 255
+    scale = torch.where(high == low, 1.0, (high - low) / 255)
     single = FP32.round(scale)
     zero = FP32.round(-low / single).round().clamp(0, 255)
     return (FP32.round(x / single).round() + zero).clamp(0, 255), scale, zero

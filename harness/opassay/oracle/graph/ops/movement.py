@@ -119,6 +119,7 @@ def scatter_nd(node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> Tenso
     return x.index_put(indices.long().unbind(-1), updates)
 
 
+@operator("Scatter", Kind.MOVES)
 @operator("ScatterElements", Kind.MOVES)
 def scatter_elements(node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     if node.get("reduction", "none") != "none":
@@ -138,8 +139,11 @@ def pad(
     widths = ints(pads, node.get("pads") or node.get("paddings"))
     chosen = ints(axes, range(x.ndim))
     for axis, before, after in zip(chosen, widths[: len(chosen)], widths[len(chosen) :], strict=True):
-        x = x.narrow(axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
-        before, after, size = max(before, 0), max(after, 0), x.shape[axis]
+        length = x.shape[axis] + before + after
+        size = max(x.shape[axis] + min(before, 0) + min(after, 0), 0)
+        x = x.narrow(axis, min(max(-before, 0), x.shape[axis]), size)
+        before = min(max(before, 0), length)
+        after = length - size - before
         if not before and not after:
             continue
         if node["mode"] == "constant":
