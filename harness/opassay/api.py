@@ -36,9 +36,7 @@ def check(
         UsageError: If an option is wrong, or the reference itself cannot run on `args`.
     """
     if not callable(candidate) or not callable(reference):
-        raise UsageError(
-            "The candidate and the reference must be functions. Write check(kernel, reference, x)."
-        )
+        raise UsageError("The candidate and the reference must be functions. Write check(kernel, reference, x).")
     if budget is not None and not isinstance(budget, Fixed):
         raise UsageError(f"{budget!r} is no budget. Leave it out, or write budget=Fixed(atol, rtol).")
     if not isinstance(repeats, int) or repeats < 0:
@@ -80,6 +78,4 @@ def assert_matches(candidate: Function, reference: Function, *args: Any, **optio
     __tracebackhide__ = True
     result = check(candidate, reference, *args, **options)
     if not result:
-        raise AssertionError(
-            "\n".join(str(f) for f in result.findings if f.status not in (Status.PASS, Status.SKIP))
-        )
+        raise AssertionError("\n".join(str(f) for f in result.findings if f.status not in (Status.PASS, Status.SKIP)))

@@ -80,9 +80,7 @@ SPLIT = "Split<axis = -1, num_outputs = 2>(x)"
 
 swiglu_graph = graph("swiglu_graph", f"g, up = {SPLIT}  s = Sigmoid(g)  act = Mul(g, s)  y = Mul(act, up)")
 geglu_graph = graph("geglu_graph", f"up, g = {SPLIT}  act = Gelu(g)  y = Mul(act, up)")
-geglu_tanh_graph = graph(
-    "geglu_tanh_graph", f'g, up = {SPLIT}  act = Gelu<approximate = "tanh">(g)  y = Mul(act, up)'
-)
+geglu_tanh_graph = graph("geglu_tanh_graph", f'g, up = {SPLIT}  act = Gelu<approximate = "tanh">(g)  y = Mul(act, up)')
 glu_gpt_oss_graph = graph(
     "glu_gpt_oss_graph",
     """gates = Slice(x, even, end, last, two)  ups = Slice(x, odd, end, last, two)

@@ -31,11 +31,7 @@ def by_complex_product(layout: str, rotary: int = WIDTH) -> Callable[..., Tensor
 
     def complex_product(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         def members(t: Tensor) -> tuple[Tensor, ...]:
-            return (
-                t.unflatten(-1, (2, -1)).unbind(-2)
-                if layout == "half"
-                else t.unflatten(-1, (-1, 2)).unbind(-1)
-            )
+            return t.unflatten(-1, (2, -1)).unbind(-2) if layout == "half" else t.unflatten(-1, (-1, 2)).unbind(-1)
 
         cos, sin = (members(t)[0] if t.shape[-1] == rotary else t for t in (cos.float(), sin.float()))
         z = torch.complex(*members(x[..., :rotary].float())) * torch.complex(cos, sin)
@@ -84,10 +80,7 @@ def graph(name: str, body: str, layout: str, full: bool, rotary: int = WIDTH) ->
         {{ {body} }}"""
 
     def feeds() -> dict[str, np.ndarray]:
-        return {
-            key: t.numpy()
-            for key, t in zip(("x", "cos", "sin"), arguments(layout, full, rotary), strict=True)
-        }
+        return {key: t.numpy() for key, t in zip(("x", "cos", "sin"), arguments(layout, full, rotary), strict=True)}
 
     return GraphCase(name, partial(onnx.parser.parse_model, text), feeds)
 

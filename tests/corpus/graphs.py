@@ -3,8 +3,13 @@
 import json
 from pathlib import Path
 
+import numpy as np
+import torch
+
 from opassay.engine.model_job import check_model
 from opassay.engine.request import Request, gather_inputs, load_models
+from opassay.oracle.ensemble import Ensemble
+from opassay.oracle.graph.interpreter import Interpreter
 
 HERE = Path(__file__).parent
 CASES = sorted(path.parent for path in HERE.glob("onnx/*/case.json"))
@@ -32,3 +37,33 @@ def check(path, backend, inputs=None, against=None, shapes=(), **options):
 
 def check_folder(folder, backend, **options):
     return check(folder / "model.onnx", backend, folder / "inputs.npz", **options)
+
+
+class NudgedConstants(Ensemble):
+    """Moves each constant that the exporter may have rounded by up to half an fp32 ulp.
+
+    Weights were fp32 in torch too, so only scalars and folded tables (rank 3 and up) are moved.
+    """
+
+    def __init__(self, seed):
+        super().__init__()
+        self.seed = seed
+
+    def constant(self, tensor, fmt):
+        if fmt and (tensor.numel() == 1 or tensor.ndim > 2 or tensor.shape[0] == 1):
+            generator = torch.Generator().manual_seed(self.seed + tensor.numel())
+            shift = (torch.rand(tensor.shape, generator=generator, dtype=torch.float64) - 0.5) * 2.0**-23
+            tensor = torch.where(tensor == tensor.bfloat16(), tensor.double(), tensor * (1 + shift))
+        return super().constant(tensor, fmt)
+
+
+def gap_to_expected(folder):
+    """How far the truth is from torch's float64 result, and how far rounding the constants can move it."""
+    model, _ = load_models(folder / "model.onnx", None)
+    feeds = dict(np.load(folder / "inputs.npz"))
+    (expected,) = np.load(folder / "expected.npz").values()
+    truth, *nudged = (
+        Interpreter(model, arithmetic, set()).run(feeds)[0].value.truth.numpy()
+        for arithmetic in (Ensemble(), *map(NudgedConstants, range(16)))
+    )
+    return float(np.abs(truth - expected).max()), max(1e-12, *(float(np.abs(truth - x).max()) for x in nudged))

@@ -1,5 +1,6 @@
 """ONNX's own node tests, run on the truth."""
 
+import re
 import warnings
 from pathlib import Path
 
@@ -11,6 +12,25 @@ from opassay.data.model_file import Model
 from opassay.oracle.ensemble import Ensemble
 from opassay.oracle.graph.interpreter import Interpreter
 from opassay.oracle.graph.types import to_array
+
+# Why the truth does not reproduce a test, by a pattern of its name.
+EXCEPTIONS = {
+    "bernoulli|training_dropout": "It draws random numbers, so it has no truth.",
+    "image_decoder": "ImageDecoder needs Pillow, which opassay does not depend on.",
+    "scan_sum": "Scan of opset 8, with its batch axis, is not implemented.",
+    "dft_inverse": "The expected values carry fp32 rounding error above the test's tolerance.",
+    "dynamicquantizelinear_expanded": "An exact tie, which fp32 and float64 round in different directions.",
+    "(logsoftmax_small_log_probability|sce_small_loss)_float64": (
+        "It wants log(1 + x) exact for x below float64's last bit."
+    ),
+    "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "It counts the overhang of ceil_mode as padding. onnxruntime does not, and agrees with the truth."
+    ),
+}
+
+
+def reason_for(name):
+    return next((reason for pattern, reason in EXCEPTIONS.items() if re.match(f"test_({pattern})", name)), None)
 
 
 def numeric_cases():
@@ -42,6 +62,10 @@ def disagreement(model, feeds, expected, rtol, atol):
         outputs = truth(model, feeds)
     except Exception as error:
         return f"{type(error).__name__}: {error}"
+    return mismatch(outputs, expected, rtol, atol)
+
+
+def mismatch(outputs, expected, rtol, atol):
     for got, want in zip(outputs, expected, strict=True):
         if got.shape != want.shape or got.dtype != want.dtype:
             return f"{got.dtype}{list(got.shape)} for {want.dtype}{list(want.shape)}"

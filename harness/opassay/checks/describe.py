@@ -15,9 +15,7 @@ NO_POWER = (
 )
 
 
-def describe_failure(
-    verdict: Verdict, actual: Tensor, budget: Budget, output: str
-) -> tuple[str, dict[str, Any]]:
+def describe_failure(verdict: Verdict, actual: Tensor, budget: Budget, output: str) -> tuple[str, dict[str, Any]]:
     """One sentence and its evidence. `output` names the output inside a sentence."""
     actual, wrong = real(actual).to(budget.truth.device), verdict.ratio > 1
     evidence = measurements(verdict, actual, budget) | {"fault": verdict.fault, "wrong": int(wrong.sum())}
@@ -27,19 +25,13 @@ def describe_failure(
     elif verdict.fault == "lost_nonfinite":
         sentence = f"A NaN or infinity of the truth is missing from {output}, {locate(wrong)}."
     elif verdict.fault == "peak" and not verdict.allowed[wrong].any():
-        sentence = (
-            f"Off by up to {evidence['max_abs']:.3g} in {output}, which must be exact, {locate(wrong)}."
-        )
+        sentence = f"Off by up to {evidence['max_abs']:.3g} in {output}, which must be exact, {locate(wrong)}."
     elif verdict.fault == "peak" and verdict.score > 1e9:  # A true zero has almost no budget to divide by.
-        sentence = (
-            f"Off by up to {evidence['max_abs']:.3g} in {output}, far beyond the budget, {locate(wrong)}."
-        )
+        sentence = f"Off by up to {evidence['max_abs']:.3g} in {output}, far beyond the budget, {locate(wrong)}."
     elif verdict.fault == "peak":
         sentence = f"Error in {output} is {times}, {locate(wrong)}."
     elif verdict.fault == "rms":
-        sentence = (
-            f"RMS error of {output} is {times}: it is too noisy throughout, though no element stands out."
-        )
+        sentence = f"RMS error of {output} is {times}: it is too noisy throughout, though no element stands out."
     else:
         outward, upward = verdict.bias
         if abs(outward) >= abs(upward):

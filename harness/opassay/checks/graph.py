@@ -13,9 +13,7 @@ from opassay.oracle.budget import Budget, Oracle, real
 from opassay.oracle.graph.types import to_tensor
 
 
-def wrong_shape(
-    outputs: Mapping[str, np.ndarray], specs: Sequence[Spec], budgets: Sequence[Budget]
-) -> str | None:
+def wrong_shape(outputs: Mapping[str, np.ndarray], specs: Sequence[Spec], budgets: Sequence[Budget]) -> str | None:
     for spec, budget in zip(specs, budgets, strict=True):
         got = list(outputs[spec.name].shape)
         true = list(budget.truth.shape[:-1] if spec.dtype.kind == "c" else budget.truth.shape)
@@ -34,21 +32,15 @@ def check_accuracy(outputs: Mapping[str, np.ndarray], specs: Sequence[Spec], ora
     if max(verdict.score for verdict in verdicts) > CLEAR_PASS:
         budgets = oracle.full()
         verdicts = list(map(judge, tensors, budgets))
-    rows = {
-        spec.name: measurements(*row) for spec, *row in zip(specs, verdicts, tensors, budgets, strict=True)
-    }  # type: ignore[arg-type]
+    rows = dict(zip((spec.name for spec in specs), map(measurements, verdicts, tensors, budgets), strict=True))
     worst = max(range(len(specs)), key=lambda i: verdicts[i].score)
     name, shared = specs[worst].name, {"outputs": rows}
     if verdicts[worst].fault:
         message, evidence = describe_failure(verdicts[worst], tensors[worst], budgets[worst], f"'{name}'")
-        others = [
-            f"'{spec.name}'" for spec, v in zip(specs, verdicts, strict=True) if v.fault and spec.name != name
-        ]
+        others = [f"'{spec.name}'" for spec, v in zip(specs, verdicts, strict=True) if v.fault and spec.name != name]
         evidence |= shared | {"output": name, "notes": [f"also wrong: {', '.join(others)}"] if others else []}
         if oracle.forked:
-            message = (
-                f"A near tie decides a branch, so other inputs are needed to tell if this is wrong: {message}"
-            )
+            message = f"A near tie decides a branch, so other inputs are needed to tell if this is wrong: {message}"
             return Answer(Status.INCONCLUSIVE, message, evidence)
         return Answer(Status.FAIL, message, evidence)
     evidence = rows[name] | shared

@@ -25,9 +25,7 @@ _BIAS_LIMIT = 0.25
 _REDRAWS = 7
 # These say "I do not take that", which is no wrong answer.
 _REFUSALS = (AssertionError, NotImplementedError, TypeError, ValueError)
-_REFUSAL_TEXT = re.compile(
-    r"(must|to) be (\w+ )?contiguous|(requires?|expect\w*|supports?) (\w+ )?contiguous", re.I
-)
+_REFUSAL_TEXT = re.compile(r"(must|to) be (\w+ )?contiguous|(requires?|expect\w*|supports?) (\w+ )?contiguous", re.I)
 
 
 @dataclass(frozen=True)
@@ -42,9 +40,7 @@ class Options:
 class Subject:
     """A candidate and its reference, ready to be tried on any arguments."""
 
-    def __init__(
-        self, candidate: Function, reference: Function, args: Sequence[Any], options: Options
-    ) -> None:
+    def __init__(self, candidate: Function, reference: Function, args: Sequence[Any], options: Options) -> None:
         self.options, self._candidate = options, candidate
         self.signature = Signature(args, options.domains)
         arguments = self.signature.arguments
@@ -96,9 +92,7 @@ class Subject:
     def fault_in(self, trial: Trial, outcome: Outcome) -> Fault | None:
         if outcome.mutated:
             name = self.signature.arguments[outcome.mutated[0]].name
-            return Fault(
-                f"The candidate changes its input {name}; the reference does not.", {"fault": "mutation"}
-            )
+            return Fault(f"The candidate changes its input {name}; the reference does not.", {"fault": "mutation"})
         return trial.fault_in(outcome.outputs)
 
 
@@ -162,9 +156,7 @@ def _conclusion(
             return Answer(Status.INCONCLUSIVE, NO_POWER.format(output=(weak or subject.names)[0]), evidence)
     count = f"{len(judged)} regimes" if len(judged) > 1 else "1 regime"
     kind = "budget" if subject.options.budget is None else "fixed tolerance"
-    return Answer(
-        Status.PASS, f"Within {kind} in {count}; the worst used {worst['score']:.0%}.", worst | evidence
-    )
+    return Answer(Status.PASS, f"Within {kind} in {count}; the worst used {worst['score']:.0%}.", worst | evidence)
 
 
 def _chosen(subject: Subject) -> Iterator[Regime]:
@@ -181,9 +173,7 @@ def _chosen(subject: Subject) -> Iterator[Regime]:
         # A hand-picked tolerance was picked for values of the given size.
         wanted = FAMILIES if options.budget is None else ("given", "strides", "shape")
     for name in set(wanted) - {*FAMILIES, *(regime.name for regime in every)}:
-        raise UsageError(
-            f"There is no regime {name!r}. Name one from a finding, or one of {', '.join(FAMILIES)}."
-        )
+        raise UsageError(f"There is no regime {name!r}. Name one from a finding, or one of {', '.join(FAMILIES)}.")
     yield from (regime for regime in every if regime.name in wanted or regime.family in wanted)
 
 
@@ -252,7 +242,7 @@ def _regime_evidence(regime: Regime) -> dict[str, Any]:
 
 
 def _failure(subject: Subject, trial: Trial, fault: Fault) -> Answer:
-    evidence = fault.evidence | _regime_evidence(trial.regime) | {"notes": subject.reference.notes}
+    evidence: dict[str, Any] = fault.evidence | _regime_evidence(trial.regime) | {"notes": subject.reference.notes}
     evidence["shapes"] = [list(x.shape) for x in trial.tensors]
     if trial.regime.family == "shape":
         evidence["regime_means"] += f": {', '.join(map(str, evidence['shapes']))}"

@@ -64,12 +64,12 @@ class Trial:
         oracle = self.expectation.oracle
         if self.fixed is not None:
             self._judge(outputs, oracle.budgets())
-        elif all(self._judge(outputs, stage()) > CLEAR_PASS for stage in (oracle.budgets, oracle.first_look)):
-            if self._judge(outputs, oracle.full()) > 1:
+        else:
+            # Each stage costs more than the last, and most results are cleared by the first.
+            stages = ((oracle.budgets, CLEAR_PASS), (oracle.first_look, CLEAR_PASS), (oracle.full, 1.0))
+            if all(self._judge(outputs, budgets()) > enough for budgets, enough in stages):
                 self._judge(outputs, list(map(self._admit_reference, self.expectation.eager, oracle.full())))
-        for name, output, budget, verdict in zip(
-            self.names, outputs, self.budgets, self.verdicts, strict=True
-        ):
+        for name, output, budget, verdict in zip(self.names, outputs, self.budgets, self.verdicts, strict=True):
             if verdict.fault:
                 return Fault(*describe_failure(verdict, output, budget, name))
         return None
@@ -84,17 +84,13 @@ class Trial:
                 message = f"The shape of {name} is {list(got.shape)}, and should be {list(want.shape)}."
                 return Fault(message, {"fault": "shape"})
             if got.dtype != want.dtype:
-                message = (
-                    f"The dtype of {name} is {dtype_name(got.dtype)}, and should be {dtype_name(want.dtype)}."
-                )
+                message = f"The dtype of {name} is {dtype_name(got.dtype)}, and should be {dtype_name(want.dtype)}."
                 return Fault(message, {"fault": "dtype"})
         return None
 
     def _judge(self, outputs: Sequence[Tensor], budgets: list[Budget]) -> float:
         self.budgets = budgets
-        self.verdicts = [
-            self._verdict(output, budget) for output, budget in zip(outputs, budgets, strict=True)
-        ]
+        self.verdicts = [self._verdict(output, budget) for output, budget in zip(outputs, budgets, strict=True)]
         return self.score
 
     def _verdict(self, output: Tensor, budget: Budget) -> Verdict:

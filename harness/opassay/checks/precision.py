@@ -75,7 +75,9 @@ def check_precision(
     row = rows[name]
     evidence |= {"output": name, "cosine": row["cosine"]}
     if not row["nonfinite"] and row["cosine"] >= target:
-        message = f"{fmt.name} is good enough: the lowest cosine against fp32 is {row['cosine']:.6f} (target {target:g})."
+        message = (
+            f"{fmt.name} is good enough: the lowest cosine against fp32 is {row['cosine']:.6f} (target {target:g})."
+        )
         return Answer(Status.PASS, message, evidence)
     if "shape" in row:
         problem = f"'{name}' has shape {row['shape']}, and {list(truths[name].shape)} in fp32"
@@ -87,7 +89,5 @@ def check_precision(
     if overflows:
         evidence["overflows"] = [{"node": node, "reached": size} for node, size in overflows[:20]]
         node, size = overflows[0]
-        evidence["notes"].append(
-            f"node {node} is the first to overflow: it reaches {size:.3g}, past {fmt.largest:.5g}"
-        )
+        evidence["notes"].append(f"node {node} is the first to overflow: it reaches {size:.3g}, past {fmt.largest:.5g}")
     return Answer(Status.FAIL, f"{fmt.name} is not good enough: {problem}.", evidence)

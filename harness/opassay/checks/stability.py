@@ -22,9 +22,7 @@ def check_stability(subject: Subject, repeats: int, bitwise: bool) -> Answer:
         fault = subject.fault_in(trial, outcome)
         if fault is None and varied and bitwise:
             message = "The result is in budget, but its bits differ from the first call's."
-            fault = Fault(
-                message, {"fault": "bits", "notes": ["if it may vary, declare deterministic=False"]}
-            )
+            fault = Fault(message, {"fault": "bits", "notes": ["if it may vary, declare deterministic=False"]})
         if fault:
             return _glitch(subject, repeat, repeats, fault)
         first = first or [output.clone() for output in outcome.outputs]
@@ -35,6 +33,4 @@ def check_stability(subject: Subject, repeats: int, bitwise: bool) -> Answer:
 def _glitch(subject: Subject, repeat: int, repeats: int, fault: Fault) -> Answer:
     regime = subject.given.regime
     evidence = fault.evidence | {"repeat": repeat, "regime": regime.name, "regime_means": regime.means}
-    return Answer(
-        Status.FAIL, f"Call {repeat} of {repeats}: {fault.message}", evidence, subject.given.tensors
-    )
+    return Answer(Status.FAIL, f"Call {repeat} of {repeats}: {fault.message}", evidence, subject.given.tensors)

@@ -52,9 +52,7 @@ def error_stats(actual: Any, expected: Any) -> ErrorStats:
     for x, y in _blocks(a, b, _BLOCK):
         y = y.to(x.device)
         quick = _quick(x, y, scratch)
-        parts = (
-            [(x, y, quick)] if quick else ((p, q, _careful(p, q)) for p, q in _blocks(x, y, _CAREFUL_BLOCK))
-        )
+        parts = [(x, y, quick)] if quick else ((p, q, _careful(p, q)) for p, q in _blocks(x, y, _CAREFUL_BLOCK))
         for p, q, (largest, length, good, bad) in parts:
             if largest > top:
                 top, worst = largest, (start, p, q)
@@ -73,9 +71,7 @@ def _as_tensor(x: Any) -> Tensor:
     try:
         with warnings.catch_warnings(action="ignore"):  # torch warns of read-only arrays; nothing is written.
             if array.dtype.type.__module__ == "ml_dtypes":
-                return torch.from_numpy(array.view(f"u{array.itemsize}")).view(
-                    getattr(torch, array.dtype.name)
-                )
+                return torch.from_numpy(array.view(f"u{array.itemsize}")).view(getattr(torch, array.dtype.name))
             return torch.from_numpy(array)
     except (TypeError, AttributeError, ValueError):
         raise UsageError(f"Cannot compare values of dtype {array.dtype}. Give numeric tensors.") from None

@@ -13,12 +13,8 @@ from opassay.data.errors import UsageError
 
 @click.command(short_help="Judge a backend on an ONNX model, or a rewritten model against its original.")
 @click.argument("model", type=click.Path(path_type=Path))
-@click.option(
-    "--backend", metavar="NAME", help="onnxruntime (the default where installed), openvino or torch."
-)
-@click.option(
-    "--provider", metavar="NAME", help="An execution provider or device, such as CUDA (default CPU)."
-)
+@click.option("--backend", metavar="NAME", help="onnxruntime (the default where installed), openvino or torch.")
+@click.option("--provider", metavar="NAME", help="An execution provider or device, such as CUDA (default CPU).")
 @click.option(
     "--dtype",
     type=click.Choice(["fp32", "fp16", "bf16"]),
@@ -30,15 +26,9 @@ from opassay.data.errors import UsageError
     metavar="[NAME=]FILE",
     help=".npz, .npy, .safetensors, Polygraphy's .json or a test_data_set_N folder (default: generated).",
 )
-@click.option(
-    "--shape", multiple=True, metavar="NAME=1x128", help="The shape of an input, or the size of a dimension."
-)
-@click.option(
-    "--against", type=click.Path(path_type=Path), metavar="ORIGINAL", help="Take the truth from this model."
-)
-@click.option(
-    "--outputs", multiple=True, metavar="[NAME=]FILE", help="Judge these stored outputs, and run no backend."
-)
+@click.option("--shape", multiple=True, metavar="NAME=1x128", help="The shape of an input, or the size of a dimension.")
+@click.option("--against", type=click.Path(path_type=Path), metavar="ORIGINAL", help="Take the truth from this model.")
+@click.option("--outputs", multiple=True, metavar="[NAME=]FILE", help="Judge these stored outputs, and run no backend.")
 @click.option(
     "--min-cosine",
     type=click.FloatRange(-1, 1),
@@ -70,17 +60,13 @@ def check(
         raise UsageError("--outputs are judged in place of a backend's. Leave out --backend and --provider.")
     if outputs and not inputs:
         if not any(Path(outputs[0]).glob("**/input_0.pb")):
-            raise UsageError(
-                "Stored outputs can be judged only with the inputs that produced them. Add --inputs."
-            )
+            raise UsageError("Stored outputs can be judged only with the inputs that produced them. Add --inputs.")
         inputs = outputs[:1]
     with ExitStack() as stack:
         terminal = stack.enter_context(closing(Terminal()))
         terminal.progress("reading the model", None)
         # The child imports its runtime while this process reads the files and imports torch.
-        runner = (
-            None if outputs else stack.enter_context(closing(Backend(backend or default_backend(), timeout)))
-        )
+        runner = None if outputs else stack.enter_context(closing(Backend(backend or default_backend(), timeout)))
         from opassay.engine.request import Request, case_name, gather_inputs, gather_outputs, load_models
 
         subject, original = load_models(model, against)

@@ -43,9 +43,7 @@ def save(findings: Sequence["Finding"], device: str, out: Path | None) -> str | 
     return str(write_run(Run(describe_environment(device), findings), out)) if out else None
 
 
-def finish(
-    findings: Sequence["Finding"], terminal: "Terminal", device: str, out: Path | None, strict: bool
-) -> None:
+def finish(findings: Sequence["Finding"], terminal: "Terminal", device: str, out: Path | None, strict: bool) -> None:
     from opassay.data.findings import exit_code
 
     terminal.summary(findings, save(findings, device, out))

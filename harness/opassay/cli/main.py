@@ -36,9 +36,7 @@ class _Commands(click.Group):
             ctx.exit(2)
 
 
-@click.group(
-    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
-)
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="opassay")
 def main() -> None:
     """Pass/fail for ML kernels and ONNX models, with no hand-picked tolerance.

@@ -11,12 +11,8 @@ from opassay.data.errors import UsageError
 
 @click.command(short_help="Run suites of cases; the built-in ones by default.")
 @click.argument("paths", nargs=-1, type=click.Path(path_type=Path), metavar="[PATH]...")
-@click.option(
-    "-k", "expression", default="", metavar="EXPR", help="Select by id, as in -k 'rope and not fp16'."
-)
-@click.option(
-    "--device", type=click.Choice(["cpu", "cuda"]), default="cpu", help="Where to run (default cpu)."
-)
+@click.option("-k", "expression", default="", metavar="EXPR", help="Select by id, as in -k 'rope and not fp16'.")
+@click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", help="Where to run (default cpu).")
 @click.option(
     "--repeats",
     type=click.IntRange(0),
@@ -51,9 +47,7 @@ def run(
         if not found:
             raise UsageError("No cases were found, so nothing was checked. Declare one with @oa.case.")
         if not items:
-            raise UsageError(
-                f"-k '{expression}' matches none of {len(found)} items. Ids look like {found[0].id}."
-            )
+            raise UsageError(f"-k '{expression}' matches none of {len(found)} items. Ids look like {found[0].id}.")
         if out:
             prepare_folder(out)
         from opassay.engine.suite_job import Settings, SuiteRun

@@ -22,18 +22,14 @@ class Spec:
         if self.shape is None:
             return True
         pairs = zip(self.shape, shape, strict=False)
-        return len(shape) == len(self.shape) and all(
-            isinstance(want, str) or want == got for want, got in pairs
-        )
+        return len(shape) == len(self.shape) and all(isinstance(want, str) or want == got for want, got in pairs)
 
     @property
     def declared(self) -> str:
         return f"[{', '.join(str(dim) if dim != '' else '?' for dim in self.shape or ())}]"
 
 
-def bind_inputs(
-    arrays: Arrays, specs: Sequence[Spec], source: str, notes: list[str]
-) -> dict[str, np.ndarray]:
+def bind_inputs(arrays: Arrays, specs: Sequence[Spec], source: str, notes: list[str]) -> dict[str, np.ndarray]:
     bound = _by_name(arrays, specs, "input", source, notes)
     for spec in specs:
         array = bound[spec.name]
@@ -49,16 +45,12 @@ def bind_inputs(
                 f"hold these values exactly. Convert it with .astype('{spec.dtype}') and save it again."
             )
         if array.dtype.name != spec.dtype.name:
-            notes.append(
-                f"input '{spec.name}' was {array.dtype.name}, and is used as {spec.dtype} without loss"
-            )
+            notes.append(f"input '{spec.name}' was {array.dtype.name}, and is used as {spec.dtype} without loss")
         bound[spec.name] = converted
     return bound
 
 
-def bind_outputs(
-    arrays: Arrays, specs: Sequence[Spec], source: str, notes: list[str]
-) -> dict[str, np.ndarray]:
+def bind_outputs(arrays: Arrays, specs: Sequence[Spec], source: str, notes: list[str]) -> dict[str, np.ndarray]:
     """Floats are judged as they were stored. Their shapes are checked later, against the truth."""
     bound = _by_name(arrays, specs, "output", source, notes)
     for spec in specs:
@@ -94,9 +86,7 @@ def lossless(array: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
         return converted if (same & ((converted < 0) == (array < 0))).all() else None
 
 
-def _by_name(
-    arrays: Arrays, specs: Sequence[Spec], role: str, source: str, notes: list[str]
-) -> dict[str, np.ndarray]:
+def _by_name(arrays: Arrays, specs: Sequence[Spec], role: str, source: str, notes: list[str]) -> dict[str, np.ndarray]:
     names = [spec.name for spec in specs]
     named: dict[str, np.ndarray] = {}
     for key, array in arrays.items():

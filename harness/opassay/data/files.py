@@ -15,12 +15,8 @@ def require_file(path: Path, what: str) -> None:
     except FileNotFoundError:
         raise UsageError(f"The {what} file '{path}' does not exist. Check the path.") from None
     except OSError as error:
-        raise UsageError(
-            f"Cannot read '{path}': {error.strerror}. Check the path and its permissions."
-        ) from None
+        raise UsageError(f"Cannot read '{path}': {error.strerror}. Check the path and its permissions.") from None
     if not head:
         raise UsageError(f"The {what} file '{path}' is empty. Export or download it again.")
     if head.startswith(b"version https://git-lfs"):
-        raise UsageError(
-            f"'{path}' is a Git LFS pointer, not the {what} itself. Fetch it with `git lfs pull`."
-        )
+        raise UsageError(f"'{path}' is a Git LFS pointer, not the {what} itself. Fetch it with `git lfs pull`.")

@@ -35,18 +35,14 @@ class Model:
         if isinstance(tensor, SparseTensorProto):
             values, indices = self.array(tensor.values), self.array(tensor.indices)
             dense = np.zeros(tuple(tensor.dims), values.dtype)
-            dense.flat[
-                indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)
-            ] = values
+            dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = values
             return dense
         if tensor.data_location == TensorProto.EXTERNAL:
             # Read here and not by onnx, which refuses the symbolic links of a Hugging Face cache.
             file, offset, length = _extent(tensor, self.path.parent)
             with file.open("rb") as stream:
                 stream.seek(offset)
-                tensor = TensorProto(
-                    dims=tensor.dims, data_type=tensor.data_type, raw_data=stream.read(length)
-                )
+                tensor = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=stream.read(length))
         return numpy_helper.to_array(tensor)
 
 
@@ -105,9 +101,7 @@ def _require_connected(graph: GraphProto, outer: set[str], path: Path) -> None:
     for name in (*(n for node in graph.node for n in node.input), *(x.name for x in graph.output)):
         if name not in known and name not in makers:
             raise UsageError(f"'{path}' uses the value '{name}', which nothing produces. Export it again.")
-    needs = {
-        i: {makers[name] for name in reads(node) if name in makers} - {i} for i, node in enumerate(graph.node)
-    }
+    needs = {i: {makers[name] for name in reads(node) if name in makers} - {i} for i, node in enumerate(graph.node)}
     if any(j > i for i, earlier in needs.items() for j in earlier):
         try:
             nodes = [graph.node[i].SerializeToString() for i in TopologicalSorter(needs).static_order()]
@@ -124,9 +118,7 @@ def _extent(tensor: TensorProto, folder: Path) -> tuple[Path, int, int]:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = Path(entries.get("location", ""))
     if location.is_absolute() or ".." in location.parts:
-        raise UsageError(
-            f"The weights '{location}' lie outside the model's folder. Save them beside the model."
-        )
+        raise UsageError(f"The weights '{location}' lie outside the model's folder. Save them beside the model.")
     whole = math.prod(tensor.dims) * np.dtype(helper.tensor_dtype_to_np_dtype(tensor.data_type)).itemsize
     return folder / location, int(entries.get("offset", 0)), int(entries.get("length", whole))
 
@@ -134,9 +126,7 @@ def _extent(tensor: TensorProto, folder: Path) -> tuple[Path, int, int]:
 def _require_external(tensor: TensorProto, path: Path) -> None:
     file, offset, length = _extent(tensor, path.parent)
     if not file.exists():
-        raise UsageError(
-            f"'{path}' keeps its weights in '{file}', which is missing. Put that file beside it."
-        )
+        raise UsageError(f"'{path}' keeps its weights in '{file}', which is missing. Put that file beside it.")
     require_file(file, "weights")
     if file.stat().st_size < offset + length:
         raise UsageError(f"The weights file '{file}' is truncated. Export or download it again.")
@@ -149,8 +139,6 @@ def _spec(info: onnx.ValueInfoProto, role: str) -> Spec:
             f"{role} '{info.name}' is not a numeric tensor, and only those can be judged. Cut the graph where they "
             "begin and end, with onnx.utils.extract_model."
         )
-    dims = tuple(
-        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param for d in kind.shape.dim
-    )
+    dims = tuple(d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param for d in kind.shape.dim)
     dtype = np.dtype(helper.tensor_dtype_to_np_dtype(kind.elem_type))
     return Spec(info.name, dtype, dims if kind.HasField("shape") else None)

@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -57,15 +57,13 @@ def read_run(path: Path) -> Run:
         version = document["format"]
         if version <= FORMAT:
             rows = [{key: row[key] for key in known} for row in document["findings"]]
-            findings = [Finding(**(row | {"status": Status(row["status"])})) for row in rows]
+            findings = [replace(Finding(**row), status=Status(row["status"])) for row in rows]
             return Run(document["environment"], findings)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UsageError(
             f"'{path}' is not a readable run ({brief(error)}). Give a folder that was written with --out."
         ) from None
-    raise UsageError(
-        f"'{path}' has format {version}, and this opassay reads up to {FORMAT}. Upgrade opassay."
-    )
+    raise UsageError(f"'{path}' has format {version}, and this opassay reads up to {FORMAT}. Upgrade opassay.")
 
 
 def _strict(value: Any) -> Any:

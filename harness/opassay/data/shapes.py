@@ -30,9 +30,7 @@ def parse_shapes(options: Sequence[str]) -> dict[str, Shape]:
 def resolve_shapes(specs: Sequence[Spec], given: dict[str, Shape], notes: list[str]) -> dict[str, Shape]:
     """A size for one input or one named dimension carries over to every input that shares the dimension."""
     by_name = {spec.name: spec for spec in specs}
-    free = list(
-        dict.fromkeys(dim for spec in specs for dim in spec.shape or () if isinstance(dim, str) and dim)
-    )
+    free = list(dict.fromkeys(dim for spec in specs for dim in spec.shape or () if isinstance(dim, str) and dim))
     sizes: dict[str, int] = {}
     for name, shape in given.items():
         if name in by_name:
@@ -46,9 +44,7 @@ def resolve_shapes(specs: Sequence[Spec], given: dict[str, Shape], notes: list[s
             sizes[name] = shape[0]
         else:
             known = ", ".join(f"{spec.name} {spec.declared}" for spec in specs) or "none"
-            raise UsageError(
-                f"--shape names '{name}', which is no input of the model. Its inputs are: {known}."
-            )
+            raise UsageError(f"--shape names '{name}', which is no input of the model. Its inputs are: {known}.")
     shapes, guessed = {}, []
     for spec in specs:
         if spec.name in given:

@@ -58,9 +58,7 @@ def _read_source(source: str, role: str, names: Sequence[str]) -> Recorded:
     if equals and not Path(source).exists() and (name in names or Path(rest).is_file()):
         arrays = _only_set(_read_source(rest, role, names), rest)
         if name not in arrays and len(arrays) != 1:
-            raise UsageError(
-                f"'{rest}' holds {len(arrays)} arrays and none is '{name}'. Give it without NAME=."
-            )
+            raise UsageError(f"'{rest}' holds {len(arrays)} arrays and none is '{name}'. Give it without NAME=.")
         return {"": [{name: arrays[name] if name in arrays else next(iter(arrays.values()))}]}
     path = Path(source).expanduser()
     recorded = {"": _read_folder(path, role, names)} if path.is_dir() else _read_file(path, role, names)
@@ -100,17 +98,11 @@ def _read_file(path: Path, role: str, names: Sequence[str]) -> Recorded:
             }
         elif suffix == ".pb":
             tensor = onnx.TensorProto.FromString(path.read_bytes())
-            arrays = {
-                tensor.name if tensor.name in names else 0: onnx.numpy_helper.to_array(
-                    tensor, str(path.parent)
-                )
-            }
+            arrays = {tensor.name if tensor.name in names else 0: onnx.numpy_helper.to_array(tensor, str(path.parent))}
         elif suffix == ".json":
             return _polygraphy(json.loads(path.read_bytes()))
         elif suffix in (".pt", ".pth", ".pkl", ".pickle"):
-            raise UsageError(
-                f"'{path}' is a pickle, which could run code. Save the tensors as .safetensors or .npz."
-            )
+            raise UsageError(f"'{path}' is a pickle, which could run code. Save the tensors as .safetensors or .npz.")
         else:
             raise UsageError(f"Cannot tell the format of '{path}' from its name. Give {_KINDS}.")
     except UsageError:
@@ -134,9 +126,7 @@ def _numpy(path: Path, names: Sequence[str]) -> dict[str | int, np.ndarray]:
         if isinstance(loaded, np.ndarray):
             return {path.stem if path.stem in names else 0: _known(loaded)}
         # numpy.savez names positional arrays arr_0, arr_1 and so on.
-        keys = {
-            key: int(key[4:]) if re.fullmatch(r"arr_\d+", key) and key not in names else key for key in loaded
-        }
+        keys = {key: int(key[4:]) if re.fullmatch(r"arr_\d+", key) and key not in names else key for key in loaded}
         return {new: _known(loaded[key]) for key, new in keys.items()}
 
 
@@ -147,9 +137,7 @@ def _known(array: np.ndarray) -> np.ndarray:
 
 def _polygraphy(document: Any) -> Recorded:
     if isinstance(document, dict) and "lst" in document:
-        runs = {
-            runner: [iteration["outputs"] for iteration in results] for runner, results in document["lst"]
-        }
+        runs = {runner: [iteration["outputs"] for iteration in results] for runner, results in document["lst"]}
     else:
         runs = {"": document if isinstance(document, list) else [document]}
     return {

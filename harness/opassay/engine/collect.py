@@ -33,9 +33,7 @@ class Item:
 
     @property
     def id(self) -> str:
-        return "-".join(
-            [self.case, self.runner, self.dtype, *([] if self.shape is None else [f"shape{self.shape}"])]
-        )
+        return "-".join([self.case, self.runner, self.dtype, *([] if self.shape is None else [f"shape{self.shape}"])])
 
     def resolve(self) -> KernelCase | GraphCase:
         return getattr(load(self.source), self.attribute)
@@ -52,12 +50,7 @@ def collect(paths: Sequence[Path]) -> list[Item]:
             seen.add(id(case))
             if isinstance(case, KernelCase):
                 shapes = range(len(case.inputs)) if len(case.inputs) > 1 else [None]
-                rows = [
-                    (name, dtype, shape)
-                    for name in case.candidates
-                    for dtype in case.dtypes
-                    for shape in shapes
-                ]
+                rows = [(name, dtype, shape) for name in case.candidates for dtype in case.dtypes for shape in shapes]
             else:
                 rows = [(name, dtype, None) for name in backend_names() for dtype in case.dtypes]
             name = attribute if case.name == "lambda" else case.name
@@ -68,9 +61,7 @@ def collect(paths: Sequence[Path]) -> list[Item]:
 def _registered() -> Iterator[str]:
     for name in entry_points("opassay.suites").values():
         yield name
-        yield from (
-            found.name for found in pkgutil.walk_packages(getattr(load(name), "__path__", []), f"{name}.")
-        )
+        yield from (found.name for found in pkgutil.walk_packages(getattr(load(name), "__path__", []), f"{name}."))
 
 
 def _files(paths: Sequence[Path]) -> Iterator[str]:

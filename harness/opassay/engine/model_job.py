@@ -84,9 +84,7 @@ class _Job:
         self.progress(f"running {backend.name}", None)
         try:
             build = Build(self.subject.path.absolute(), self.format.name, provider)
-            arrays, placement = backend.execute(
-                build, list(map(self._subject_feeds, self.request.iterations))
-            )
+            arrays, placement = backend.execute(build, list(map(self._subject_feeds, self.request.iterations)))
         except Refusal as refusal:
             return _Results(variant, trouble=self._blame_model() or Answer(Status.ERROR, str(refusal), {}))
         except Breakdown as breakdown:
@@ -117,9 +115,7 @@ class _Job:
     def _subject_feeds(self, feeds: Feeds) -> Feeds:
         """A converted model may take its inputs in 16 bits."""
         with np.errstate(over="ignore"):
-            return {
-                spec.name: feeds[spec.name].astype(spec.dtype, copy=False) for spec in self.subject.inputs
-            }
+            return {spec.name: feeds[spec.name].astype(spec.dtype, copy=False) for spec in self.subject.inputs}
 
     def _oracle(self, model: Model, feeds: Feeds, narrow: Format | None = None) -> Oracle:
         seed = self.request.seed
@@ -153,9 +149,7 @@ class _Job:
     def _accuracy(self, results: _Results, outputs: Feeds, oracle: Oracle) -> Answer:
         specs = self.judged_by.outputs
         if self.request.stored and (problem := wrong_shape(outputs, specs, oracle.first_look())):
-            raise UsageError(
-                f"{problem} for these inputs. Give the inputs and outputs of one and the same run."
-            )
+            raise UsageError(f"{problem} for these inputs. Give the inputs and outputs of one and the same run.")
         for spec in specs if self.request.original else ():
             got = outputs[spec.name].dtype
             if got != spec.dtype and not (self.narrow and "float" in got.name and "float" in spec.dtype.name):
@@ -175,18 +169,13 @@ class _Job:
             notes.append(placement.fallback)
         elif placement and placement.widened:
             answer.evidence["widened"] = placement.widened
-            notes.append(
-                f"{placement.widened}; this says nothing of a device that computes in {self.format.name}"
-            )
+            notes.append(f"{placement.widened}; this says nothing of a device that computes in {self.format.name}")
         return answer
 
     def _precision(self, results: _Results, i: int, oracle: Oracle) -> Answer:
         feeds = self.request.iterations[i]
         full = oracle if self.judged_by is self.original else self._oracle(self.original, feeds)
-        truths = {
-            spec.name: budget.truth
-            for spec, budget in zip(self.original.outputs, full.budgets(), strict=True)
-        }
+        truths = {spec.name: budget.truth for spec, budget in zip(self.original.outputs, full.budgets(), strict=True)}
         target = MIN_COSINE[self.format.name] if self.request.min_cosine is None else self.request.min_cosine
         own = check_precision(results.outputs[i], truths, self.format, target) if results.outputs else None
         hides = own is None or bool(results.placement and results.placement.widened)
@@ -209,9 +198,7 @@ class _Job:
         note = f"judged under faithful {self.format.name} rounding"
         if own is not None:
             answer.evidence["backend_cosine"] = cosine = lowest_cosine(results.outputs[i], truths)
-            note += (
-                f"; {results.variant['backend']} computes wider here, and its own output scores {cosine:.6f}"
-            )
+            note += f"; {results.variant['backend']} computes wider here, and its own output scores {cosine:.6f}"
         answer.evidence["notes"].append(note)
         return replace(answer, evidence=answer.evidence | {"emulated": True})
 

@@ -39,9 +39,7 @@ def case_name(path: Path) -> str:
     """`bert/onnx/model.onnx` is better known as bert."""
     names = [path.stem, *(parent.name for parent in path.absolute().parents)]
     if "snapshots" in names[:-1]:  # A Hugging Face cache: models--owner--name/snapshots/revision/...
-        return names[names.index("snapshots") + 1].rpartition("--")[2] + f"/{path.stem}" * (
-            path.stem != "model"
-        )
+        return names[names.index("snapshots") + 1].rpartition("--")[2] + f"/{path.stem}" * (path.stem != "model")
     return next((name for name in names[:3] if name not in ("model", "onnx", "", "..")), path.stem)
 
 
@@ -55,13 +53,9 @@ def load_models(path: Path, against: Path | None) -> tuple[Model, Model | None]:
     lost = {spec.name for spec in original.outputs} - {spec.name for spec in model.outputs}
     if strays or lost:
         problem = (
-            f"takes {sorted(strays)}, which the original does not"
-            if strays
-            else f"lacks the outputs {sorted(lost)}"
+            f"takes {sorted(strays)}, which the original does not" if strays else f"lacks the outputs {sorted(lost)}"
         )
-        raise UsageError(
-            f"'{path}' {problem}. Give --against the model that it was made from, with the same names."
-        )
+        raise UsageError(f"'{path}' {problem}. Give --against the model that it was made from, with the same names.")
     return model, original
 
 
@@ -72,21 +66,15 @@ def gather_inputs(
         return [generate(model, resolve_shapes(model.inputs, parse_shapes(shapes), notes), seed)]
     recorded = read_sources(inputs, "input", [spec.name for spec in model.inputs])
     if list(recorded) != [""]:
-        raise UsageError(
-            f"'{inputs[0]}' holds a runner's outputs. Give it to --outputs, and its inputs to --inputs."
-        )
+        raise UsageError(f"'{inputs[0]}' holds a runner's outputs. Give it to --outputs, and its inputs to --inputs.")
     iterations = [bind_inputs(arrays, model.inputs, _quoted(inputs), notes) for arrays in recorded[""]]
     for name, shape in parse_shapes(shapes).items():
         if any(name not in feeds or feeds[name].shape != shape for feeds in iterations):
-            raise UsageError(
-                f"--shape {name} disagrees with --inputs, which are judged as given. Leave --shape out."
-            )
+            raise UsageError(f"--shape {name} disagrees with --inputs, which are judged as given. Leave --shape out.")
     return iterations
 
 
-def gather_outputs(
-    model: Model, outputs: Sequence[str], count: int, notes: list[str]
-) -> dict[str, list[Feeds]]:
+def gather_outputs(model: Model, outputs: Sequence[str], count: int, notes: list[str]) -> dict[str, list[Feeds]]:
     recorded = read_sources(outputs, "output", [spec.name for spec in model.outputs])
     for iterations in recorded.values():
         if len(iterations) != count:

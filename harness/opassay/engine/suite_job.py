@@ -49,9 +49,7 @@ class SuiteRun(ExitStack):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         if settings.device == "cuda" and not torch.cuda.is_available():
-            raise UsageError(
-                "--device cuda needs a GPU, and torch finds none. Check the driver and torch's build."
-            )
+            raise UsageError("--device cuda needs a GPU, and torch finds none. Check the driver and torch's build.")
         self.settings = settings
         self._worker: Child | None = None
         self._backends: dict[str, Backend] = {}
@@ -123,9 +121,7 @@ def check_kernel_item(item: Item, settings: Settings) -> list[Finding]:
     try:
         args = case.inputs[item.shape or 0]()
     except Exception as error:
-        raise UsageError(
-            f"The case's `inputs` raised {type(error).__name__}: {brief(error)}. Mend it."
-        ) from error
+        raise UsageError(f"The case's `inputs` raised {type(error).__name__}: {brief(error)}. Mend it.") from error
     dtype = getattr(torch, DTYPES[item.dtype])
 
     def placed(x: Tensor) -> Tensor:

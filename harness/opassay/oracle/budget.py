@@ -90,9 +90,7 @@ class _Tally:
     def budget(self) -> Budget:
         sigma = (self.squares / max(self.lanes, 1)).sqrt_()
         if self.format:
-            sigma = torch.maximum(
-                sigma, self.format.spacing(self.truth).nan_to_num_(posinf=0.0) / math.sqrt(12)
-            )
+            sigma = torch.maximum(sigma, self.format.spacing(self.truth).nan_to_num_(posinf=0.0) / math.sqrt(12))
         pooled = self._pool(sigma)
         near_ties = 0
         if self.furthest is not None:
@@ -131,9 +129,7 @@ class _Tally:
 class Oracle:
     """Budgets for the outputs of one function on one set of inputs, made more exact on demand."""
 
-    def __init__(
-        self, evaluate: Evaluate, width: int = 0, seed: int = 0, narrow: Format | None = None
-    ) -> None:
+    def __init__(self, evaluate: Evaluate, width: int = 0, seed: int = 0, narrow: Format | None = None) -> None:
         """`width` is the bytes that one lane needs at its widest. `narrow` stands in for fp32."""
         self._evaluate, self._seed, self._narrow = evaluate, seed, narrow
         # The truth and the noise models take about four lanes' room, and half the memory stays free.
@@ -171,9 +167,7 @@ class Oracle:
         with torch.no_grad():
             outputs = self._evaluate(ensemble)
         if self._tallies is None:
-            self._tallies = [
-                _Tally(value.truth, fmt and coarsest(fmt, self._narrow)) for value, fmt in outputs
-            ]
+            self._tallies = [_Tally(value.truth, fmt and coarsest(fmt, self._narrow)) for value, fmt in outputs]
         for tally, (value, _) in zip(self._tallies, outputs, strict=True):
             tally.add(value.lanes, lanes, gain > 1)
         self.forked |= ensemble.forked

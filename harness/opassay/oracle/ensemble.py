@@ -37,17 +37,13 @@ class Value:
 @cache
 def _pool(device: torch.device) -> Tensor:
     generator = torch.Generator().manual_seed(0)
-    return (
-        torch.empty(2 * _POOL, dtype=torch.float64).uniform_(-_WIDTH, _WIDTH, generator=generator).to(device)
-    )
+    return torch.empty(2 * _POOL, dtype=torch.float64).uniform_(-_WIDTH, _WIDTH, generator=generator).to(device)
 
 
 class Ensemble:
     """An `Arithmetic`. With `gain` above 1 the noise is exaggerated, to find near ties and near overflow."""
 
-    def __init__(
-        self, lanes: int = 0, seed: int = 0, gain: float = 1.0, narrow: Format | None = None
-    ) -> None:
+    def __init__(self, lanes: int = 0, seed: int = 0, gain: float = 1.0, narrow: Format | None = None) -> None:
         self.count, self.gain, self.narrow = lanes, gain, narrow
         self.forked = False
         """Whether some lane would have taken another branch than the truth."""

@@ -107,9 +107,7 @@ def running_sum(site: Site, dim: int, reverse: bool = False) -> list[Term]:
     return [Term(accumulate(site.result.abs().square()).sqrt() * site.unit)]
 
 
-def products(
-    site: Site, multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor, count: int
-) -> list[Term]:
+def products(site: Site, multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor, count: int) -> list[Term]:
     """Sums of `count` products, as in a matrix product or a convolution.
 
     It covers the rounding of the operands too, so that weights need not be perturbed one by one.

@@ -53,15 +53,11 @@ class Terminal:
     def progress(self, activity: str, share: float | None) -> None:
         if self._err.is_terminal:
             self._bar.tasks[0].total = None if share is None else 1.0
-            self._bar.update(
-                self._task, description=_plain(activity).plain, completed=min(share or 0.0, 0.999)
-            )
+            self._bar.update(self._task, description=_plain(activity).plain, completed=min(share or 0.0, 0.999))
             self._bar.start()
         elif time.monotonic() - self._logged > _LOG_INTERVAL:
             self._logged = time.monotonic()
-            self._err.print(
-                _plain(f"... {activity}" + ("" if share is None else f" ({share:.0%})")), soft_wrap=True
-            )
+            self._err.print(_plain(f"... {activity}" + ("" if share is None else f" ({share:.0%})")), soft_wrap=True)
 
     def close(self) -> None:
         if self._bar.live.is_started:
@@ -73,9 +69,7 @@ class Terminal:
         self._logged = time.monotonic()
         brief = [] if verbose else [finding for finding in findings if finding.status is Status.PASS]
         if brief:
-            self._heading(
-                brief[0].status, [*subject(brief[0])[:-1], ", ".join(finding.check for finding in brief)]
-            )
+            self._heading(brief[0].status, [*subject(brief[0])[:-1], ", ".join(finding.check for finding in brief)])
         for finding in findings:
             if finding not in brief:
                 self._heading(finding.status, subject(finding))
@@ -92,11 +86,7 @@ class Terminal:
         self.close()
         counts = Counter(finding.status for finding in findings)
         always = (Status.PASS, Status.FAIL)
-        parts = [
-            f"{counts[status]} {word}"
-            for status, word in _COUNTED.items()
-            if counts[status] or status in always
-        ]
+        parts = [f"{counts[status]} {word}" for status, word in _COUNTED.items() if counts[status] or status in always]
         line = f"{', '.join(parts)} in {time.monotonic() - self._started:.1f} s"
         self._out.print()
         self._out.print(_plain(line + (f"; wrote {saved}" if saved else "")), soft_wrap=True)

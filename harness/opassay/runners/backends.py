@@ -39,11 +39,7 @@ class Backend:
         try:
             self._child.ready()
         except Refusal as error:
-            remedy = (
-                f"Install opassay with its `{_EXTRAS[self.name]}` extra"
-                if self.name in _EXTRAS
-                else "Install it"
-            )
+            remedy = f"Install opassay with its `{_EXTRAS[self.name]}` extra" if self.name in _EXTRAS else "Install it"
             raise NotInstalled(f"The backend '{self.name}' is not usable: {error}. {remedy}.") from None
 
     def execute(

@@ -42,9 +42,7 @@ class OnnxRuntime:
                 raise Refusal(f"onnxruntime cannot load the model: {brief(error)}.") from None
             raise  # It takes the model, and its optimiser breaks it.
         if self._provider not in self._session.get_providers():
-            raise Refusal(
-                f"onnxruntime could not start {self._provider}, and fell back to the CPU. Check its drivers."
-            )
+            raise Refusal(f"onnxruntime could not start {self._provider}, and fell back to the CPU. Check its drivers.")
         self._session.disable_fallback()
 
     def _open(self, optimise: bool) -> Any:
@@ -85,9 +83,7 @@ def placement_of(nodes: list[dict[str, Any]], provider: str, dtype: str) -> Plac
 
     def floats(node: dict[str, Any], least: int) -> list[str]:
         outputs = [pair for entry in node.get("output_type_shape", []) for pair in entry.items()]
-        return [
-            kind for kind, shape in outputs if kind != "int64" and kind != "bool" and math.prod(shape) > least
-        ]
+        return [kind for kind, shape in outputs if kind != "int64" and kind != "bool" and math.prod(shape) > least]
 
     strays = [node for node in nodes if node["provider"] != provider]
     if nodes and len(strays) == len(nodes):
@@ -96,14 +92,14 @@ def placement_of(nodes: list[dict[str, Any]], provider: str, dtype: str) -> Plac
         )
     fallback = widened = None
     if working := [node["op_name"] for node in strays if floats(node, _SHAPE_SIZED)]:
-        fallback = (
-            f"{len(working)} of {len(nodes)} nodes fell back to the CPU ({', '.join(sorted(set(working)))})"
-        )
+        fallback = f"{len(working)} of {len(nodes)} nodes fell back to the CPU ({', '.join(sorted(set(working)))})"
     computing = [kinds for node in nodes if node["op_name"] != "Cast" and (kinds := floats(node, 0))]
     wide = sum("float" in kinds for kinds in computing)
     # The CPU provider widens inside its 16-bit kernels too, where the profile cannot see it.
     if dtype in ("fp16", "bf16") and provider == _CPU:
-        widened = f"onnxruntime's CPU provider computes {dtype} graphs mostly in fp32 ({wide} of {len(computing)} nodes)"
+        widened = (
+            f"onnxruntime's CPU provider computes {dtype} graphs mostly in fp32 ({wide} of {len(computing)} nodes)"
+        )
     return Placement(device, fallback, widened)
 
 
@@ -136,6 +132,4 @@ def _array(value: Any) -> np.ndarray:
     from onnx import TensorProto, numpy_helper
 
     raw = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
-    return numpy_helper.to_array(
-        TensorProto(dims=value.shape(), data_type=value.element_type(), raw_data=raw)
-    )
+    return numpy_helper.to_array(TensorProto(dims=value.shape(), data_type=value.element_type(), raw_data=raw))

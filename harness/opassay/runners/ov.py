@@ -62,11 +62,7 @@ class OpenVino:
     def placement(self) -> Placement:
         used = self._compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
         name = next((ours for ours, theirs in _TYPES.items() if theirs == used), used)
-        fallback = (
-            None
-            if name == self._dtype
-            else f"OpenVINO computed in {name} on this device, not in {self._dtype}"
-        )
+        fallback = None if name == self._dtype else f"OpenVINO computed in {name} on this device, not in {self._dtype}"
         return Placement(self._device.lower(), fallback, widened=fallback)
 
 

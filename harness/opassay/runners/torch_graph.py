@@ -15,9 +15,7 @@ class TorchGraph:
     def __init__(self, build: Build) -> None:
         self._device = (build.provider or "cpu").lower()
         if self._device != "cpu" and not (self._device.startswith("cuda") and torch.cuda.is_available()):
-            raise Refusal(
-                f"torch has no device '{build.provider}' here. Choose cpu, or cuda on a machine with a GPU."
-            )
+            raise Refusal(f"torch has no device '{build.provider}' here. Choose cpu, or cuda on a machine with a GPU.")
         torch.backends.cudnn.allow_tf32 = False
         self._model = load_model(build.model)
 

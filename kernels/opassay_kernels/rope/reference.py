@@ -22,9 +22,7 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, layout: str = "half", rotary_dim: 
     def pairs(t: Tensor) -> tuple[Tensor, Tensor]:
         if t.shape[-1] < width:
             return t, t
-        return (
-            (t[..., : width // 2], t[..., width // 2 :]) if layout == "half" else (t[..., 0::2], t[..., 1::2])
-        )
+        return (t[..., : width // 2], t[..., width // 2 :]) if layout == "half" else (t[..., 0::2], t[..., 1::2])
 
     (a, b), (cos_a, cos_b), (sin_a, sin_b) = pairs(x[..., :width]), pairs(cos), pairs(sin)
     first, second = a * cos_a - b * sin_a, b * cos_b + a * sin_b

@@ -46,9 +46,7 @@ class Context:
         named = {x.name: value for x, value in zip(graph.input, inputs, strict=False)}
         return self.interpreter.run_graph(graph, named, self.scope, self.opsets)
 
-    def move(
-        self, function: Callable[..., Sequence[Tensor]], xs: Sequence[Typed], count: int = 1
-    ) -> list[Typed]:
+    def move(self, function: Callable[..., Sequence[Tensor]], xs: Sequence[Typed], count: int = 1) -> list[Typed]:
         element = xs[0].element
         step = Step(self.node.op_type, function, [FORMATS.get(element)] * count, Kind.MOVES)
         return [Typed(y, element) for y in self.interpreter.arithmetic.apply(step, [x.value for x in xs])]
@@ -126,10 +124,7 @@ def _scan(c: Context, *inputs: Any) -> list[Any]:
 
 @control("SequenceMap")
 def _sequence_map(c: Context, *inputs: Any) -> list[Any]:
-    rows = [
-        c.call(c.get("body"), *(x[i] if isinstance(x, list) else x for x in inputs))
-        for i in range(len(inputs[0]))
-    ]
+    rows = [c.call(c.get("body"), *(x[i] if isinstance(x, list) else x for x in inputs)) for i in range(len(inputs[0]))]
     return [[row[i] for row in rows] for i in range(len(c.node.output))]
 
 

@@ -46,9 +46,7 @@ class Rounding:
                 largest = float(y.abs().nan_to_num_(0.0, 0.0).max())
                 if math.isinf(fmt.round(torch.tensor(largest))):
                     self.overflows.append((step.label, largest))
-            results.append(
-                y.to(self.device, fmt.dtype if fmt else torch.float32 if y.is_floating_point() else None)
-            )
+            results.append(y.to(self.device, fmt.dtype if fmt else torch.float32 if y.is_floating_point() else None))
         return results
 
 

@@ -40,9 +40,7 @@ def body(
     absent = {name for i, name in enumerate(function.input) if i >= len(call.input) or not call.input[i]}
     # Outputs that the caller does not want may be left out of a standard body.
     outputs = [name if wanted else "" for name, wanted in zip(function.output, call.output, strict=False)]
-    inputs, results = (
-        [helper.make_empty_tensor_value_info(n) for n in names] for names in (function.input, outputs)
-    )
+    inputs, results = ([helper.make_empty_tensor_value_info(n) for n in names] for names in (function.input, outputs))
     graph = helper.make_graph(function.node, function.name, inputs, results)
     _bind(graph, attributes, absent, call.name or call.op_type)
     return graph, {**opsets, **{domain_of(entry): entry.version for entry in function.opset_import}}

@@ -36,9 +36,7 @@ def generate(model: Model, shapes: Mapping[str, Shape], seed: int) -> dict[str, 
     feeds = {}
     for spec in model.inputs:
         uses = _uses(spec.name, users)
-        feeds[spec.name] = np.asarray(_values(spec, shapes[spec.name], uses, sizes, random)).astype(
-            spec.dtype
-        )
+        feeds[spec.name] = np.asarray(_values(spec, shapes[spec.name], uses, sizes, random)).astype(spec.dtype)
     return feeds
 
 
@@ -79,9 +77,7 @@ def _values(
             return random.uniform(0.1, 3.0, shape)
         return random.standard_normal(shape, np.float32)
     limits = ml_dtypes.iinfo(spec.dtype)
-    table = min(
-        filter(None, (_table_size(node, sizes) for node, position in uses if position == 1)), default=None
-    )
+    table = min(filter(None, (_table_size(node, sizes) for node, position in uses if position == 1)), default=None)
     if "position" in name and shape:
         return np.broadcast_to(np.arange(shape[-1]) % (table or max(shape[-1], 1)), shape)
     if table:

@@ -105,9 +105,7 @@ class Interpreter:
             raise
         except Exception as error:
             if is_out_of_memory(error):
-                raise UsageError(
-                    f"Node {label(node)} needs more memory than is free. Use smaller inputs."
-                ) from None
+                raise UsageError(f"Node {label(node)} needs more memory than is free. Use smaller inputs.") from None
             if isinstance(error, NotImplementedError):
                 raise UnknownOperator(
                     f"opassay cannot compute node {label(node)}: {brief(error, 120)}. Check the model without that part."
@@ -117,9 +115,7 @@ class Interpreter:
                 f"Node {label(node)} cannot run on operands of shape {', '.join(map(str, shapes))}: {brief(error)}."
             ) from error
 
-    def run_node(
-        self, proto: NodeProto, inputs: list[Any], scope: Scope, opsets: Mapping[str, int]
-    ) -> Sequence[Any]:
+    def run_node(self, proto: NodeProto, inputs: list[Any], scope: Scope, opsets: Mapping[str, int]) -> Sequence[Any]:
         if function := functions.local_function(self.model.proto, proto):
             return self._call(functions.body(function, proto, None, opsets), inputs)
         schema = schema_of(proto, opsets)
@@ -144,9 +140,7 @@ class Interpreter:
 
     def _call(self, body: tuple[GraphProto, Mapping[str, int]], inputs: list[Any]) -> list[Any]:
         graph, opsets = body
-        return self.run_graph(
-            graph, dict(zip((x.name for x in graph.input), inputs, strict=False)), {}, opsets
-        )
+        return self.run_graph(graph, dict(zip((x.name for x in graph.input), inputs, strict=False)), {}, opsets)
 
     def _drops(self, inputs: list[Any]) -> bool:
         ratio, training = [*inputs, None, None][1:3]

@@ -20,9 +20,7 @@ from opassay.oracle.noise import Site, Term
 from opassay.oracle.steps import Kind, Step
 
 # Served by `onnx.reference`, and known to be exact.
-_EXACT = frozenset(
-    {"BitCast", "Compress", "DepthToSpace", "EyeLike", "MaxUnpool", "OneHot", "ReverseSequence"}
-)
+_EXACT = frozenset({"BitCast", "Compress", "DepthToSpace", "EyeLike", "MaxUnpool", "OneHot", "ReverseSequence"})
 _EXACT |= {"SpaceToDepth", "TensorScatter", "Unique"}
 
 
@@ -53,9 +51,7 @@ def lower(node: Node, borrowed: set[str]) -> Step:
 
     if not in_table(node):
         exact = op_type in _EXACT or not any(formats)
-        return Step(
-            label(node.proto), from_reference, formats, Kind.DECIDES if exact else Kind.COMPUTES, measured
-        )
+        return Step(label(node.proto), from_reference, formats, Kind.DECIDES if exact else Kind.COMPUTES, measured)
 
     entry = OPERATORS[op_type]
 
@@ -119,8 +115,8 @@ def _reference(node: Node, tensors: Sequence[Tensor], precision: type) -> list[T
             keeps_type = proto.op_type == "BitCast" or not all(map(is_native, filter(None, node.results)))
             if element in FORMATS and not keeps_type and len(parameter(node.schema.inputs, i).types) > 1:
                 widened[name] = to_array(x, TensorProto.DOUBLE).astype(precision)
-    untyped = [[helper.make_empty_tensor_value_info(name) for name in names] for names in (declared, wanted)]
-    evaluator = ReferenceEvaluator(helper.make_graph([proto], "node", *untyped), opsets=dict(node.opsets))
+    inputs, outputs = [[helper.make_empty_tensor_value_info(name) for name in names] for names in (declared, wanted)]
+    evaluator = ReferenceEvaluator(helper.make_graph([proto], "node", inputs, outputs), opsets=dict(node.opsets))
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         try:
             arrays: Any = evaluator.run(None, widened)
@@ -129,7 +125,4 @@ def _reference(node: Node, tensors: Sequence[Tensor], precision: type) -> list[T
     device = tensors[0].device if tensors else torch.device("cpu")
     results = [to_tensor(np.asarray(array)).to(device) for array in arrays]
     elements = [element for element in node.results if element]
-    return [
-        _carried(y.double() if y.is_floating_point() else y, t)
-        for y, t in zip(results, elements, strict=True)
-    ]
+    return [_carried(y.double() if y.is_floating_point() else y, t) for y, t in zip(results, elements, strict=True)]

@@ -1,7 +1,7 @@
 """Converts an fp32 model to fp16 or bf16, and tells which precision a model is in."""
 
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from itertools import count
 from pathlib import Path
 from typing import BinaryIO
@@ -55,9 +55,7 @@ def narrow_model(model: Model, fmt: Format, folder: Path) -> Model:
 
 def _typed_skeleton(source: ModelProto) -> ModelProto:
     """A copy with its functions inlined, its types inferred, and the main graph's weights left empty."""
-    proto = ModelProto(
-        ir_version=source.ir_version, opset_import=source.opset_import, functions=source.functions
-    )
+    proto = ModelProto(ir_version=source.ir_version, opset_import=source.opset_import, functions=source.functions)
     for part in ("node", "input", "output", "value_info", "sparse_initializer"):
         getattr(proto.graph, part).extend(getattr(source.graph, part))
     proto.graph.name = source.graph.name
@@ -99,9 +97,7 @@ class _Narrowing:
         self.element = ELEMENT_OF[fmt]
         self.opsets = {domain_of(entry): entry.version for entry in proto.opset_import}
         self.types = _element_types(proto)
-        self.taken = set(self.types) | {
-            n for g in graphs_of(proto.graph) for node in g.node for n in node.output
-        }
+        self.taken = set(self.types) | {n for g in graphs_of(proto.graph) for node in g.node for n in node.output}
 
     def convert(self, graph: GraphProto, outer: MutableMapping[str, str]) -> None:
         twins = ChainMap[str, str]({}, outer)
@@ -138,9 +134,7 @@ class _Narrowing:
                 needed.update(reads(node))
         tensors += [self._store(self.model.array(t), name) for name, t in stored.items() if name in needed]
         infos = [
-            onnx.ValueInfoProto.FromString(x.SerializeToString())
-            for x in graph.input
-            if x.name in inputs | needed
+            onnx.ValueInfoProto.FromString(x.SerializeToString()) for x in graph.input if x.name in inputs | needed
         ]
         for part, items in (
             ("node", kept[::-1]),
@@ -148,7 +142,7 @@ class _Narrowing:
             ("input", infos),
             ("value_info", []),
         ):
-            graph.ClearField(part)  # type: ignore[arg-type]
+            graph.ClearField(part)
             getattr(graph, part).extend(items)
 
     def _plan(self, node: NodeProto) -> tuple[list[int], list[int]]:
@@ -157,15 +151,9 @@ class _Narrowing:
         if schema is None or node.op_type in _PASSIVE or any(word in node.op_type for word in _LEFT_ALONE):
             return [], []
 
-        def variables(
-            names: list[str], parameters: list[onnx.defs.OpSchema.FormalParameter]
-        ) -> dict[int, str]:
-            floats = {
-                i: parameter(parameters, i) for i, name in enumerate(names) if self.types.get(name) == _FLOAT
-            }
-            return {
-                i: p.type_str for i, p in floats.items() if f"tensor({type_name(self.element)})" in p.types
-            }
+        def variables(names: list[str], parameters: Sequence[onnx.defs.OpSchema.FormalParameter]) -> dict[int, str]:
+            floats = {i: parameter(parameters, i) for i, name in enumerate(names) if self.types.get(name) == _FLOAT}
+            return {i: p.type_str for i, p in floats.items() if f"tensor({type_name(self.element)})" in p.types}
 
         inputs, outputs = (
             variables(list(node.input), schema.inputs),
@@ -173,14 +161,10 @@ class _Narrowing:
         )
         # A type variable changes only if everything bound to it is known to be fp32, and an input decides it.
         unknown = {
-            parameter(schema.inputs, i).type_str
-            for i, n in enumerate(node.input)
-            if n and not self.types.get(n)
+            parameter(schema.inputs, i).type_str for i, n in enumerate(node.input) if n and not self.types.get(n)
         }
         unknown |= {
-            parameter(schema.outputs, i).type_str
-            for i, n in enumerate(node.output)
-            if n and not self.types.get(n)
+            parameter(schema.outputs, i).type_str for i, n in enumerate(node.output) if n and not self.types.get(n)
         }
         chosen = set(inputs.values()) - unknown
         return [i for i, v in inputs.items() if v in chosen], [i for i, v in outputs.items() if v in chosen]

@@ -1,6 +1,6 @@
 """One ONNX node, as an operator sees it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -60,14 +60,12 @@ def with_defaults(proto: NodeProto, schema: OpSchema | None) -> dict[str, onnx.A
     return defaults | {a.name: a for a in proto.attribute}
 
 
-def parameter(parameters: list[OpSchema.FormalParameter], index: int) -> OpSchema.FormalParameter:
+def parameter(parameters: Sequence[OpSchema.FormalParameter], index: int) -> OpSchema.FormalParameter:
     return parameters[min(index, len(parameters) - 1)]  # The last one may be variadic.
 
 
 def make_node(proto: NodeProto, opsets: Mapping[str, int], schema: OpSchema, types: tuple[int, ...]) -> Node:
-    attributes = {
-        name: _decoded(helper.get_attribute_value(a)) for name, a in with_defaults(proto, schema).items()
-    }
+    attributes = {name: _decoded(helper.get_attribute_value(a)) for name, a in with_defaults(proto, schema).items()}
     return Node(proto, opsets, schema, attributes, types, _result_types(proto, opsets, schema, types))
 
 
@@ -82,11 +80,7 @@ def _result_types(
     bound = {parameter(schema.inputs, i).type_str: t for i, t in reversed(list(enumerate(types))) if t}
     results = [bound.get(parameter(schema.outputs, i).type_str, 0) for i in range(len(proto.output))]
     if not all(results):
-        known = {
-            name: helper.make_tensor_type_proto(t, None)
-            for name, t in zip(proto.input, types, strict=True)
-            if t
-        }
+        known = {name: helper.make_tensor_type_proto(t, None) for name, t in zip(proto.input, types, strict=True) if t}
         imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
         try:
             inferred = onnx.shape_inference.infer_node_outputs(schema, proto, known, opset_imports=imports)

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from opassay.data.errors import NoTruth, UsageError
@@ -59,8 +58,6 @@ def widest(model: Model, feeds: Mapping[str, np.ndarray]) -> int:
     """Bytes of float64 alive at the graph's widest point, as far as shapes follow without the values."""
     shapes = _Shapes()
     values = {name: Typed(shapes.argument(to_tensor(x), None), element_of(x)) for name, x in feeds.items()}
-    with suppress(
-        UsageError, NoTruth
-    ):  # A real fault shows again, with its values, when the truth is computed.
+    with suppress(UsageError, NoTruth):  # A real fault shows again, with its values, when the truth is computed.
         Interpreter(model, shapes, set()).run_typed(values)
     return 8 * (shapes.peak + sum(math.prod(x.shape) for x in feeds.values()))

@@ -66,7 +66,8 @@ def _matmul_plus(site: Site, a: Arguments) -> list[Term]:
 
 def _convolution(site: Site, a: Arguments) -> list[Term]:
     def convolve(x: Tensor, weight: Tensor) -> Tensor:
-        return torch.convolution(**(a | {"input": x, "weight": weight, "bias": None}))
+        arguments: Arguments = a | {"input": x, "weight": weight, "bias": None}
+        return torch.convolution(**arguments)
 
     weight = a["weight"]
     terms = noise.products(site, convolve, a["input"], weight, weight.numel() // site.result.shape[1])

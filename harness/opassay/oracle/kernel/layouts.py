@@ -32,9 +32,7 @@ def stride_regimes(arguments: Sequence[Argument]) -> Iterator[Regime]:
             yield Regime(f"{a.name}:{name}", "strides", f"{a.name} {means}", [make])
 
 
-def _with_layout(
-    arguments: Sequence[Argument], chosen: Argument, layout: Callable[[Tensor], Tensor]
-) -> Tensors:
+def _with_layout(arguments: Sequence[Argument], chosen: Argument, layout: Callable[[Tensor], Tensor]) -> Tensors:
     return [layout(a.tensor) if a is chosen else a.tensor for a in arguments]
 
 
@@ -59,9 +57,7 @@ def shape_regimes(arguments: Sequence[Argument]) -> Iterator[Regime]:
     rows = shaped[0].tensor.shape[0]
     for size in dict.fromkeys(size for a in shaped for size in a.tensor.shape if size > 1):
         # Two fewer suits an axis that is split in halves or pairs.
-        attempts = [
-            make for less in (1, 2) if size > less for make in _resizings(arguments, size, size - less)
-        ]
+        attempts = [make for less in (1, 2) if size > less for make in _resizings(arguments, size, size - less)]
         means = f"the axes of size {size} made slightly shorter"
         yield Regime(f"shorter:{size}", "shape", means, attempts, must_accept=size == rows)
     if rows > 2:
@@ -70,9 +66,7 @@ def shape_regimes(arguments: Sequence[Argument]) -> Iterator[Regime]:
     owners = [a for a in shaped if a.tensor.shape[0] == rows]
     if all(a.free for a in owners) and max(a.tensor.numel() for a in owners) * 5 <= WORKING_SIZE:
         longer = 4 * rows + 3
-        yield Regime(
-            "more-rows", "shape", f"{longer} rows", _resizings(arguments, rows, longer), must_accept=False
-        )
+        yield Regime("more-rows", "shape", f"{longer} rows", _resizings(arguments, rows, longer), must_accept=False)
 
 
 def working_sets(arguments: Sequence[Argument]) -> Iterator[list[Argument]]:

@@ -73,9 +73,7 @@ def _noise(call: Call) -> noise.Noise | None:
         return None
     if torch.Tag.pointwise in call.op.tags:
         return noise.approximate
-    return lambda site: noise.measured(
-        site, lambda: _invoke(call, [_single(x) for x in site.operands], _fp32)[0]
-    )
+    return lambda site: noise.measured(site, lambda: _invoke(call, [_single(x) for x in site.operands], _fp32)[0])
 
 
 def _break_ties(operands: Sequence[Tensor], exact: bool) -> Tensor | None:
@@ -84,9 +82,7 @@ def _break_ties(operands: Sequence[Tensor], exact: bool) -> Tensor | None:
     return x.abs() * 1e-15 + 1e-300 if x.is_floating_point() else None
 
 
-def _invoke(
-    call: Call, tensors: Sequence[Tensor], retype: Callable[[torch.dtype], torch.dtype]
-) -> list[Tensor]:
+def _invoke(call: Call, tensors: Sequence[Tensor], retype: Callable[[torch.dtype], torch.dtype]) -> list[Tensor]:
     args, kwargs = call.bind(tensors, retype)
     if call.name in ("_softmax", "_log_softmax"):
         args[2] = False  # half_to_float

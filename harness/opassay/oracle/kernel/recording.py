@@ -40,9 +40,7 @@ class Call:
     def name(self) -> str:
         return str(self.op._schema.name.partition("::")[2])
 
-    def bind(
-        self, tensors: Sequence[Tensor], retype: Callable[[torch.dtype], torch.dtype]
-    ) -> tuple[Any, Any]:
+    def bind(self, tensors: Sequence[Tensor], retype: Callable[[torch.dtype], torch.dtype]) -> tuple[Any, Any]:
         def fill(x: Any) -> Any:
             if isinstance(x, Hole):
                 return tensors[x.index]
@@ -130,9 +128,7 @@ def eager_operators() -> ExitStack:
     return stack
 
 
-def record(
-    function: Flat, arguments: Sequence[Tensor], functional: bool = False
-) -> tuple[Recording, list[Tensor]]:
+def record(function: Flat, arguments: Sequence[Tensor], functional: bool = False) -> tuple[Recording, list[Tensor]]:
     """With `functional`, in-place operators are recorded as their pure equivalents."""
     copies = [x.clone(memory_format=torch.contiguous_format) for x in arguments]
     with eager_operators(), _Recorder(copies) as recorder:

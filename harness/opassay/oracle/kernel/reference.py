@@ -42,9 +42,7 @@ class Reference:
         self._narrow_operators: set[str] = set()
         recording, outputs = record(function, example)
         if recording.random and not all(map(same_bits, outputs, record(function, example)[1])):
-            raise NoTruth(
-                "The reference draws random numbers. Draw them outside and pass them as an argument."
-            )
+            raise NoTruth("The reference draws random numbers. Draw them outside and pass them as an argument.")
         self._functional = recording.mutates
         self._opaque = not self._replays(example, free, recording)
 
@@ -52,13 +50,9 @@ class Reference:
     def notes(self) -> list[str]:
         notes = []
         if self._opaque:
-            notes.append(
-                "the reference could not be followed step by step, so its budget is measured as a whole"
-            )
+            notes.append("the reference could not be followed step by step, so its budget is measured as a whole")
         if self._narrow_operators:
-            notes.append(
-                f"{', '.join(sorted(self._narrow_operators))} has no float64 form and ran as written"
-            )
+            notes.append(f"{', '.join(sorted(self._narrow_operators))} has no float64 form and ran as written")
         return notes
 
     def expect(self, arguments: Sequence[Tensor]) -> Expectation:

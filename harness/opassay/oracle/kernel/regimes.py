@@ -60,9 +60,7 @@ def value_regimes(arguments: Sequence[Argument], seed: int) -> Iterator[Regime]:
     for group in [[a] for a in free] + ([free] if len(free) > 1 else []):
         who = group[0].name if len(group) == 1 else "all"
 
-        def regime(
-            name: str, family: str, means: str, change: Change, planted: float | None = None
-        ) -> Regime:
+        def regime(name: str, family: str, means: str, change: Change, planted: float | None = None) -> Regime:
             make = partial(_changed, arguments, group, change)  # noqa: B023
             return Regime(f"{who}:{name}", family, f"{_called(group)} {means}", [make], planted=planted)  # noqa: B023
 
@@ -71,9 +69,7 @@ def value_regimes(arguments: Sequence[Argument], seed: int) -> Iterator[Regime]:
             yield regime(f"rms={name}", "scale", f"scaled to an RMS of {name}", partial(_scaled, size))
         for name, offset in _OFFSETS.items():
             if offset > 0 or all(a.domain is None for a in group):
-                yield regime(
-                    f"offset={name}", "offset", f"offset by {name}", partial(torch.add, other=offset)
-                )
+                yield regime(f"offset={name}", "offset", f"offset by {name}", partial(torch.add, other=offset))
         if any(a.domain != "positive" for a in group):
             yield regime("zero-row", "special", "with a row of zeros", _zero_row)
         yield regime("outliers", "special", "with a few values 100 times the rest", partial(_outliers, seed))

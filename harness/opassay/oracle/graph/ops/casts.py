@@ -20,11 +20,7 @@ def cast_kind(node: Node) -> Kind:
     source, target = FORMATS.get(node.types[0]), FORMATS.get(node.results[0])
     if target is None:
         return Kind.DECIDES
-    return (
-        Kind.MOVES
-        if source and source.bits <= target.bits and source.largest <= target.largest
-        else Kind.ROUNDS
-    )
+    return Kind.MOVES if source and source.bits <= target.bits and source.largest <= target.largest else Kind.ROUNDS
 
 
 @operator("Cast")
@@ -56,9 +52,7 @@ def dequantize(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None)
     return (x.double() - _along(node, zero, x)) * _along(node, scale, x)
 
 
-def _quotient_doubt(
-    exact: bool, node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None
-) -> Tensor | None:
+def _quotient_doubt(exact: bool, node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor | None:
     """Runtimes multiply by a reciprocal, or shift to the range's low end first. A power of two is exact."""
     if not x.is_floating_point() or (exact and bool((torch.frexp(scale).mantissa.abs() == 0.5).all())):
         return None

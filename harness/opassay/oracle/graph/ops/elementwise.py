@@ -104,14 +104,8 @@ _register(
 _register({"Exp": torch.exp}, Kind.COMPUTES, noise=of_site(noise.exponential))
 _register(
     {
-        **{
-            name: getattr(torch, name.lower())
-            for name in ("Sin", "Cos", "Asin", "Acos", "Atan", "Log", "Erf")
-        },
-        **{
-            name: getattr(torch, name.lower())
-            for name in ("Sinh", "Tanh", "Asinh", "Acosh", "Atanh", "Sigmoid")
-        },
+        **{name: getattr(torch, name.lower()) for name in ("Sin", "Cos", "Asin", "Acos", "Atan", "Log", "Erf")},
+        **{name: getattr(torch, name.lower()) for name in ("Sinh", "Tanh", "Asinh", "Acosh", "Atanh", "Sigmoid")},
         "Softplus": _softplus,
     },
     Kind.COMPUTES,
@@ -153,9 +147,7 @@ def power(node: Node, x: Tensor, exponent: Tensor) -> Tensor:
     return x.double().pow(exponent) if exponent.is_floating_point() else x.long().pow(exponent.long())
 
 
-@operator(
-    "Mod", noise=lambda site, node, a, b: [Term((a.abs() * site.unit).expand_as(site.result))], perturbs=False
-)
+@operator("Mod", noise=lambda site, node, a, b: [Term((a.abs() * site.unit).expand_as(site.result))], perturbs=False)
 def modulo(node: Node, a: Tensor, b: Tensor) -> Tensor:
     if not a.is_floating_point() and b.dtype.is_signed:
         b = b.masked_fill(b == -1, 1)  # The same remainder, without the trap that `_divide` avoids.

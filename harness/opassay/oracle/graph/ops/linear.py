@@ -18,9 +18,7 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     return (a.long().cpu() @ b.long().cpu()).to(a.device)  # Only the CPU multiplies integer matrices.
 
 
-@operator(
-    "MatMul", noise=lambda site, node, a, b: noise.products(site, _product, a, b, a.shape[-1]), perturbs=False
-)
+@operator("MatMul", noise=lambda site, node, a, b: noise.products(site, _product, a, b, a.shape[-1]), perturbs=False)
 def matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
     return _product(a, b)
 

@@ -133,9 +133,7 @@ def trilu(node: Node, x: Tensor, k: Tensor | None = None) -> Tensor:
 
 
 @operator("Pad", Kind.MOVES)
-def pad(
-    node: Node, x: Tensor, pads: Tensor | None = None, fill: Any = None, axes: Tensor | None = None
-) -> Tensor:
+def pad(node: Node, x: Tensor, pads: Tensor | None = None, fill: Any = None, axes: Tensor | None = None) -> Tensor:
     widths = ints(pads, node.get("pads") or node.get("paddings"))
     chosen = ints(axes, range(x.ndim))
     for axis, before, after in zip(chosen, widths[: len(chosen)], widths[len(chosen) :], strict=True):
@@ -147,12 +145,9 @@ def pad(
         if not before and not after:
             continue
         if node["mode"] == "constant":
-            value = (
-                x.new_tensor(node.get("value", 0)) if fill is None or not fill.numel() else fill.reshape(())
-            )
+            value = x.new_tensor(node.get("value", 0)) if fill is None or not fill.numel() else fill.reshape(())
             sides = [
-                value.expand([*x.shape[: axis % x.ndim], n, *x.shape[axis % x.ndim + 1 :]])
-                for n in (before, after)
+                value.expand([*x.shape[: axis % x.ndim], n, *x.shape[axis % x.ndim + 1 :]]) for n in (before, after)
             ]
             x = torch.cat([sides[0], x, sides[1]], axis)
             continue

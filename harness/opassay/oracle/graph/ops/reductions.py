@@ -72,12 +72,8 @@ def _norm(x: Tensor, dims: list[int]) -> Tensor:
 
 
 _reduction("ReduceSum", _sum, _summing)
-_reduction(
-    "ReduceL1", lambda x, dims: _sum(x.abs(), dims), lambda site, x, dims: _summing(site, x.abs(), dims)
-)
-_reduction(
-    "ReduceSumSquare", lambda x, dims: _sum(x * x, dims), lambda site, x, dims: _summing(site, x * x, dims)
-)
+_reduction("ReduceL1", lambda x, dims: _sum(x.abs(), dims), lambda site, x, dims: _summing(site, x.abs(), dims))
+_reduction("ReduceSumSquare", lambda x, dims: _sum(x * x, dims), lambda site, x, dims: _summing(site, x * x, dims))
 _reduction("ReduceL2", _norm, lambda site, x, dims: _summing(site, x * x, dims) / (2 * _norm(x, dims)))
 _reduction(
     "ReduceLogSum",

@@ -27,8 +27,7 @@ def _plan(node: Node, x: Tensor, rest: tuple[Tensor | None, ...]) -> list[tuple[
         return [(axis, n / x.shape[axis], n) for axis, n in zip(axes, ints(sizes), strict=True)]
     factors = node["scales"] if scales is None else scales.tolist()
     lengths = [
-        FP32.round(torch.tensor(f * x.shape[a], dtype=torch.float64))
-        for a, f in zip(axes, factors, strict=True)
+        FP32.round(torch.tensor(f * x.shape[a], dtype=torch.float64)) for a, f in zip(axes, factors, strict=True)
     ]
     return list(zip(axes, factors, map(float, lengths), strict=True))
 
@@ -71,9 +70,7 @@ def _taps(node: Node, source: Tensor, size: int) -> tuple[Tensor, Tensor]:
     d = (index - source).abs()
     if cubic:
         a = node["cubic_coeff_a"]
-        weights = torch.where(
-            d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, ((a * d - 5 * a) * d + 8 * a) * d - 4 * a
-        )
+        weights = torch.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, ((a * d - 5 * a) * d + 8 * a) * d - 4 * a)
     else:
         weights = 1 - d
     if node.get("exclude_outside"):

@@ -32,9 +32,7 @@ def _window(node: Node, kernel: Sequence[int], sizes: Sequence[int]) -> Window:
     strides, dilations = node.get("strides") or [1] * rank, node.get("dilations") or [1] * rank
     spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilations, strict=True)]
     if node["auto_pad"].startswith("SAME"):
-        totals = [
-            max((-(-n // s) - 1) * s + span - n, 0) for n, s, span in zip(sizes, strides, spans, strict=True)
-        ]
+        totals = [max((-(-n // s) - 1) * s + span - n, 0) for n, s, span in zip(sizes, strides, spans, strict=True)]
         pads = _shared_out(node, totals)
     else:
         flat = node.get("pads") if node["auto_pad"] != "VALID" else None
@@ -103,9 +101,7 @@ def conv_integer(
     return _convolve(node, x, w if w_zero is None else w - w_zero.reshape(-1, *[1] * (w.ndim - 1))).long()
 
 
-def _pool(
-    node: Node, x: Tensor, combine: Callable[[Tensor, Tensor], Tensor], pad: float, beyond: float
-) -> Tensor:
+def _pool(node: Node, x: Tensor, combine: Callable[[Tensor, Tensor], Tensor], pad: float, beyond: float) -> Tensor:
     """Combine the taps of every window. `beyond` fills what `ceil_mode` reaches past the padding."""
     w = _window(node, node["kernel_shape"], x.shape[2:])
     counts, extras = [], []
@@ -119,7 +115,7 @@ def _pool(
     x, y = _padded(_padded(x, w.pads, pad), extras, beyond), None
     for tap in product(*map(range, w.kernel)):
         axes = zip(tap, w.dilations, w.strides, counts, strict=True)
-        view = x[(..., *(slice(k * d, k * d + (n - 1) * s + 1, s) for k, d, s, n in axes))]
+        view = x[(slice(None), slice(None), *(slice(k * d, k * d + (n - 1) * s + 1, s) for k, d, s, n in axes))]
         y = view if y is None else combine(y, view)
     assert y is not None
     return y

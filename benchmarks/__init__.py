@@ -1,0 +1,1 @@
+"""The scorecard. Run it from the repository's root: python -m benchmarks.scorecard"""

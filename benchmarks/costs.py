@@ -1,0 +1,82 @@
+"""Time and memory: `error_stats`, the truth of a long graph, and `--help`. Memory is read from Linux's /proc."""
+
+import multiprocessing
+import statistics
+import time
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+
+import opassay as oa
+from benchmarks import commands
+from benchmarks.rows import Row
+from opassay.data.model_file import Model
+from opassay.oracle.graph.truth import graph_oracle
+
+CONTENDERS = {
+    "error_stats": oa.error_stats,
+    "assert_close": torch.testing.assert_close,
+    "np.allclose": lambda a, b: np.allclose(a.numpy(), b.numpy()),
+}
+
+
+def extra_megabytes(work):
+    def read(field):
+        return next(
+            int(line.split()[1]) for line in Path("/proc/self/status").read_text().splitlines() if field in line
+        )
+
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = read("VmRSS")
+    work()
+    return (read("VmHWM") - before) * 1024 / 1e6
+
+
+def in_fresh_process(function, *args):
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, args)
+
+
+def close_pair():
+    expected = torch.randn(50_000_000, generator=torch.Generator().manual_seed(0))
+    return expected * (1 + 2**-22), expected
+
+
+def comparison_memory(name):
+    pair = close_pair()
+    return extra_megabytes(lambda: CONTENDERS[name](*pair))
+
+
+def chain_memory(length):
+    """A chain of nodes on 2 MB of float64."""
+    nodes = " ".join(f"t{i + 1} = Sin(t{i})" for i in range(length))
+    header = '<ir_version: 9, opset_import: ["": 20]>'
+    proto = onnx.parser.parse_model(f"{header} g (float[512, 512] t0) => (float[512, 512] t{length}) {{ {nodes} }}")
+    feeds = {"t0": np.random.default_rng(0).standard_normal((512, 512), np.float32)}
+    return extra_megabytes(graph_oracle(Model(Path("chain.onnx"), proto), feeds, set()).first_look)
+
+
+def measure():
+    pair, seconds = close_pair(), {name: [] for name in CONTENDERS}
+    for _ in range(7):
+        for name, compare in CONTENDERS.items():
+            start = time.perf_counter()
+            compare(*pair)
+            seconds[name].append(time.perf_counter() - start)
+    ms = {name: 1000 * statistics.median(times) for name, times in seconds.items()}
+    mb = {name: in_fresh_process(comparison_memory, name) for name in CONTENDERS}
+    speedup = ms["assert_close"] / ms["error_stats"]
+    yield Row(
+        "error_stats on 50 million fp32 elements",
+        "15x assert_close, under 16 MB",
+        f"{ms['error_stats']:.0f} ms ({speedup:.0f}x), {mb['error_stats']:.0f} MB",
+        speedup >= 15 and mb["error_stats"] < 16,
+        "; ".join(f"{name} {ms[name]:,.0f} ms, {mb[name]:.0f} MB" for name in ("assert_close", "np.allclose")),
+    )
+    short, long = (in_fresh_process(chain_memory, length) for length in (20, 1000))
+    measured = f"{short:.0f} MB for 20 nodes, {long:.0f} MB for 1,000"
+    yield Row("Truth and budget of a chain, peak memory", "does not follow the length", measured, long < 1.5 * short)
+    median = statistics.median(commands.timed("--help") for _ in range(11))
+    yield Row("opassay --help", "under 0.3 s", f"{median:.2f} s", median < 0.3)
