@@ -24,7 +24,7 @@ def measure():
     yield Row(
         "Truth against torch in float64",
         "within the fp32 rounding of the exported constants",
-        f"largest difference {max(gap for gap, _ in gaps.values()):.1e}, at most {error / allowed:.0%} of that rounding",
+        f"largest difference {max(gap for gap, _ in gaps.values()):.1e}; {error / allowed:.0%} of the bound",
         error <= allowed,
         details={name: {"difference": gap, "rounding of constants": limit} for name, (gap, limit) in gaps.items()},
     )

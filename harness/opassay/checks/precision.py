@@ -89,5 +89,5 @@ def check_precision(
     if overflows:
         evidence["overflows"] = [{"node": node, "reached": size} for node, size in overflows[:20]]
         node, size = overflows[0]
-        evidence["notes"].append(f"node {node} is the first to overflow: it reaches {size:.3g}, past {fmt.largest:.5g}")
+        evidence["notes"].append(f"node {node} is the first to overflow: it reaches {size:.6g}, past {fmt.largest:.5g}")
     return Answer(Status.FAIL, f"{fmt.name} is not good enough: {problem}.", evidence)

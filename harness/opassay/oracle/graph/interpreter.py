@@ -108,7 +108,7 @@ class Interpreter:
                 raise UsageError(f"Node {label(node)} needs more memory than is free. Use smaller inputs.") from None
             if isinstance(error, NotImplementedError):
                 raise UnknownOperator(
-                    f"opassay cannot compute node {label(node)}: {brief(error, 120)}. Check the model without that part."
+                    f"opassay cannot compute node {label(node)}: {brief(error, 120)}. Check the model without it."
                 ) from error
             shapes = [list(self.arithmetic.peek(x.value).shape) for x in inputs if isinstance(x, Typed)]
             raise CannotRun(

@@ -42,7 +42,7 @@ def own_format(model: Model) -> Format:
 
 
 def narrow_model(model: Model, fmt: Format, folder: Path) -> Model:
-    """Write `model` to `folder` with every node in `fmt` that ONNX allows in it. Inputs and outputs keep their types."""
+    """Write `model` to `folder`, with every node in `fmt` that ONNX allows. Inputs and outputs keep their types."""
     proto = _typed_skeleton(model.proto)
     proto.ir_version = max(proto.ir_version, 4)  # Before that, every initializer had to be an input too.
     originals = {tensor.name: tensor for tensor in model.proto.graph.initializer}
