@@ -13,6 +13,7 @@ import opassay as oa
 from benchmarks import commands
 from benchmarks.rows import Row
 from opassay.data.model_file import Model
+from opassay.oracle.graph.interpreter import Coverage
 from opassay.oracle.graph.truth import graph_oracle
 
 CONTENDERS = {
@@ -55,7 +56,7 @@ def chain_memory(length):
     header = '<ir_version: 9, opset_import: ["": 20]>'
     proto = onnx.parser.parse_model(f"{header} g (float[512, 512] t0) => (float[512, 512] t{length}) {{ {nodes} }}")
     feeds = {"t0": np.random.default_rng(0).standard_normal((512, 512), np.float32)}
-    return extra_megabytes(graph_oracle(Model(Path("chain.onnx"), proto), feeds, set()).first_look)
+    return extra_megabytes(graph_oracle(Model(Path("chain.onnx"), proto), feeds, Coverage()).first_look)
 
 
 def measure():

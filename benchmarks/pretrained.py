@@ -15,6 +15,7 @@ from benchmarks.rows import Row
 from opassay.checks.graph import check_accuracy
 from opassay.data.model_file import load_model
 from opassay.engine.request import gather_inputs
+from opassay.oracle.graph.interpreter import Coverage
 from opassay.oracle.graph.truth import graph_oracle
 from opassay.runners.backends import Backend
 from opassay.runners.protocol import Build
@@ -49,7 +50,7 @@ def minilm(folder):
     found, seconds = commands.check(with_bias_off(path, BIAS, folder / "off.onnx"), "--against", path)
     model = load_model(path)
     (feeds,) = gather_inputs(model, (), (), 0, [])
-    oracle = graph_oracle(model, feeds, set())
+    oracle = graph_oracle(model, feeds, Coverage())
     flags = {}
     with closing(Backend("onnxruntime", 60)) as backend:
         (right,), _ = backend.execute(Build(path, "fp32", None), [feeds])

@@ -26,7 +26,7 @@ def check(
     The arguments are then varied, and the call is repeated. `args` are never changed.
 
     Args:
-        domains: By position, arguments that cannot take any value: "fixed", "positive" or "unit" (0 to 1).
+        domains: By position, arguments that cannot take any value: "fixed", "finite", "positive" or "unit" (0 to 1).
         budget: A `Fixed` tolerance to use in place of the derived one.
         repeats: How many more calls must stay in budget.
         seed: Seeds the budget's noise and the regimes.
@@ -39,8 +39,11 @@ def check(
         raise UsageError("The candidate and the reference must be functions. Write check(kernel, reference, x).")
     if budget is not None and not isinstance(budget, Fixed):
         raise UsageError(f"{budget!r} is no budget. Leave it out, or write budget=Fixed(atol, rtol).")
-    if not isinstance(repeats, int) or repeats < 0:
-        raise UsageError(f"repeats={repeats!r} is no count. Give a whole number of 0 or more.")
+    for name, number in (("repeats", repeats), ("seed", seed)):
+        if not isinstance(number, int) or number < 0:
+            raise UsageError(f"{name}={number!r} cannot be used. Give a whole number of 0 or more.")
+    if not isinstance(domains, Mapping | None):
+        raise UsageError(f"domains={domains!r} cannot be used. Map positions to names: domains={{1: 'fixed'}}.")
     chosen = [regimes] if isinstance(regimes, str) else regimes
     options = Options(dict(domains or {}), budget, seed, chosen)
 

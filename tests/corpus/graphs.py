@@ -63,7 +63,7 @@ def gap_to_expected(folder):
     feeds = dict(np.load(folder / "inputs.npz"))
     (expected,) = np.load(folder / "expected.npz").values()
     truth, *nudged = (
-        Interpreter(model, arithmetic, set()).run(feeds)[0].value.truth.numpy()
+        Interpreter(model, arithmetic).run(feeds)[0].value.truth.numpy()
         for arithmetic in (Ensemble(), *map(NudgedConstants, range(16)))
     )
     return float(np.abs(truth - expected).max()), max(1e-12, *(float(np.abs(truth - x).max()) for x in nudged))

@@ -52,7 +52,7 @@ def as_array(x):
 
 
 def truth(model, feeds):
-    outputs = Interpreter(model, Ensemble(), set()).run(feeds)
+    outputs = Interpreter(model, Ensemble()).run(feeds)
     return [to_array(y.value.truth, y.element) for y in outputs]
 
 

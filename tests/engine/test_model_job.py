@@ -21,7 +21,8 @@ STRUCTURES = {
         top = ReduceMax<keepdims = 0>(x)  c = Greater(top, zero)
         y = If(c) <then_branch = a () => (float[4, 64] p) { q = MatMul(x, w)  p = Mul(q, k) },
                    else_branch = b () => (float[4, 64] r) { r = Neg(x) }> }""",
-    "loop": """g (float[4, 64] x) => (float[4, 64] y, float[3, 4, 64] all) <float k = {K}, int64 n = {3}, bool go = {1}> {
+    "loop": """g (float[4, 64] x) => (float[4, 64] y, float[3, 4, 64] all)
+        <float k = {K}, int64 n = {3}, bool go = {1}> {
         y, all = Loop(n, go, x) <body = b (int64 i, bool c, float[4, 64] h) => (bool d, float[4, 64] o, float[4, 64] s)
             { d = Identity(c)  m = MatMul(h, w)  s = Mul(m, k)  o = Tanh(s) }> }""",
     "scan": """g (float[4, 64] x) => (float[64] y) <float k = {K}, int64 first = {0}> {

@@ -24,4 +24,4 @@ def test_the_seed_decides_and_guesses_are_noted(onnx_file):
     first, again, other = (gather_inputs(model, [], ["n=5"], seed, notes)[0]["x"] for seed in (0, 0, 1))
     assert first.shape == (2, 5)
     assert (first == again).all() and (first != other).all()
-    assert "batch=2" in notes[0]
+    assert "batch=2" in notes[1]

@@ -24,7 +24,7 @@ def test_agrees_with_torch_in_float64(folder):
 
 
 def truth(path, **feeds):
-    return Interpreter(load_model(path), Ensemble(), set()).run(feeds)[0].value.truth.numpy()
+    return Interpreter(load_model(path), Ensemble()).run(feeds)[0].value.truth.numpy()
 
 
 def test_float_casts_are_ignored_and_fp8_casts_are_kept(onnx_file):
@@ -58,5 +58,5 @@ def test_values_are_freed_after_their_last_use(onnx_file):
 
     chain = " ".join(f"t{i + 1} = Sin(t{i})" for i in range(50))
     model = load_model(onnx_file(f"g (float[8] t0) => (float[8] t50) {{ {chain} }}"))
-    Interpreter(model, Watching(lanes=3), set()).run({"t0": np.linspace(2, 3, 8, dtype=np.float32)})
+    Interpreter(model, Watching(lanes=3)).run({"t0": np.linspace(2, 3, 8, dtype=np.float32)})
     assert max(counts) == 2 * (1 + 3)

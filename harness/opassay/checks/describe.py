@@ -10,7 +10,7 @@ from opassay.checks.verdict import Verdict, resolution
 from opassay.oracle.budget import Budget, deviation, real
 
 NO_POWER = (
-    "The check has no power on {output}: an output of all zeros would pass too. "
+    "The check has no power on {output}: all zeros would pass too, or it has no finite number. "
     "Use inputs on which the result stands clear of the allowed error."
 )
 
@@ -24,6 +24,8 @@ def describe_failure(verdict: Verdict, actual: Tensor, budget: Budget, output: s
         sentence = f"NaN or infinity in {output} where the truth is finite, {locate(wrong)}."
     elif verdict.fault == "lost_nonfinite":
         sentence = f"A NaN or infinity of the truth is missing from {output}, {locate(wrong)}."
+    elif verdict.fault == "repeat":
+        sentence = f"An index is given twice within a row of {output}, {locate(wrong)}."
     elif verdict.fault == "peak" and not verdict.allowed[wrong].any():
         sentence = f"Off by up to {evidence['max_abs']:.3g} in {output}, which must be exact, {locate(wrong)}."
     elif verdict.fault == "peak" and verdict.score > 1e9:  # A true zero has almost no budget to divide by.

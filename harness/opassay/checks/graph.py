@@ -6,10 +6,10 @@ import numpy as np
 
 from opassay.checks.answer import Answer
 from opassay.checks.describe import NO_POWER, describe_failure, measurements
-from opassay.checks.verdict import CLEAR_PASS, has_power, is_trivial, judge
+from opassay.checks.verdict import CLEAR_PASS, has_power, is_trivial, judge, unjudged
 from opassay.data.binding import Spec
 from opassay.data.findings import Status
-from opassay.oracle.budget import Budget, Oracle, real
+from opassay.oracle.budget import Budget, Oracle, PerOutput, real
 from opassay.oracle.graph.types import to_tensor
 
 
@@ -22,10 +22,13 @@ def wrong_shape(outputs: Mapping[str, np.ndarray], specs: Sequence[Spec], budget
     return None
 
 
-def check_accuracy(outputs: Mapping[str, np.ndarray], specs: Sequence[Spec], oracle: Oracle) -> Answer:
+def check_accuracy(outputs: Mapping[str, np.ndarray], specs: Sequence[Spec], oracle: Oracle | PerOutput) -> Answer:
     """`specs` are the outputs of the model that the oracle computes."""
     budgets = oracle.first_look()
     if problem := wrong_shape(outputs, specs, budgets):
+        oracle.full()
+        if oracle.reshaped or oracle.forked:
+            return Answer(Status.INCONCLUSIVE, f"{problem}, but a near tie decides it. Try other inputs.", {})
         return Answer(Status.FAIL, f"{problem}.", {"fault": "shape"})
     tensors = [real(to_tensor(outputs[spec.name])) for spec in specs]
     verdicts = list(map(judge, tensors, budgets))
@@ -44,6 +47,15 @@ def check_accuracy(outputs: Mapping[str, np.ndarray], specs: Sequence[Spec], ora
             return Answer(Status.INCONCLUSIVE, message, evidence)
         return Answer(Status.FAIL, message, evidence)
     evidence = rows[name] | shared
+    notes = evidence["notes"] = []
+    for spec, tensor, budget in zip(specs, tensors, budgets, strict=True):
+        if count := unjudged(tensor, budget):
+            share = (
+                f"{count:,} of {tensor.numel():,} elements of '{spec.name}' are not finite, as an honest run's may be"
+            )
+            if 2 * count > tensor.numel():
+                return Answer(Status.INCONCLUSIVE, f"{share}, which leaves too few to judge.", evidence)
+            notes.append(share)
     powerful = list(map(has_power, budgets))
     weak = [spec for spec, p, b in zip(specs, powerful, budgets, strict=True) if not (p or is_trivial(b))]
     if weak or not any(powerful):
@@ -53,5 +65,5 @@ def check_accuracy(outputs: Mapping[str, np.ndarray], specs: Sequence[Spec], ora
         message += f"; a uniform relative error of {coarsest:.1g} would fail"
     if ties := sum(budget.near_ties for budget in budgets):
         total = sum(budget.truth.numel() for budget in budgets)
-        evidence["notes"] = [f"{ties:,} of {total:,} elements depend on a near tie, and were allowed more"]
+        notes.append(f"{ties:,} of {total:,} elements depend on a near tie or an overflow, and were allowed more")
     return Answer(Status.PASS, f"{message}.", evidence)

@@ -17,7 +17,7 @@ from opassay.data.findings import Status
 from opassay.oracle.kernel import layouts, regimes
 from opassay.oracle.kernel.reference import Reference, same_bits
 from opassay.oracle.kernel.regimes import FAMILIES, Argument, Regime
-from opassay.runners.function import Outcome, Signature, call, flatten_outputs
+from opassay.runners.function import Outcome, Signature, call, flatten_outputs, private_copy
 
 # Truncation shifts the mean by half an ulp, which is 0.4 to 0.9 sigma. Honest kernels stay under 0.15 once the
 # roundings are drawn again, since a shared error, such as that of a row's sum, then changes sign.
@@ -47,12 +47,12 @@ class Subject:
         tensors = [a.tensor for a in arguments]
 
         def flat(*xs: Tensor) -> list[Tensor]:
-            return flatten_outputs(reference(*self.signature.args(xs))) + [xs[i] for i in self._in_place]
+            return flatten_outputs(reference(*self.signature.args(xs))) + [xs[i].detach() for i in self._in_place]
 
         try:
             first = call(reference, self.signature, [x.contiguous() for x in tensors])
             # What the reference writes into its arguments is part of its result.
-            self._in_place = first.mutated
+            self._in_place, self._layout, self._flat = first.mutated, first.layout, flat
             self.reference = Reference(flat, tensors, [a.free for a in arguments], options.seed)
         except (NoTruth, UsageError):
             raise
@@ -69,16 +69,25 @@ class Subject:
         self.given = self.trial(regimes.given(arguments), tensors)
 
     def trial(self, regime: Regime, tensors: list[Tensor]) -> Trial:
-        return Trial(regime, tensors, self.reference.expect(tensors), self.names, self.options.budget)
+        expectation = self.reference.expect(tensors)
+
+        def native() -> list[Tensor]:
+            try:
+                return self._flat(*map(private_copy, tensors))
+            except Exception:  # It does not take these strides.
+                return expectation.eager
+
+        return Trial(regime, tensors, expectation, self.names, self.options.budget, native)
 
     def prepare(self, regime: Regime) -> Trial | None:
         """None if the reference rejects the regime, or breaks down in it."""
         if regime.family == "given":
             return self.given
+        nans = any(bool(budget.truth.isnan().any()) for budget in self.given.expectation.oracle.budgets())
         for make in regime.attempts:
             try:
                 trial = self.trial(regime, make())
-                if len(trial.expectation.eager) == len(self.names) and not trial.reference_breaks_down():
+                if len(trial.expectation.eager) == len(self.names) and not trial.reference_breaks_down(nans):
                     return trial
             except Exception:  # Any objection means that these arguments are outside its domain.
                 continue
@@ -87,12 +96,15 @@ class Subject:
     def run(self, tensors: Sequence[Tensor]) -> Outcome:
         outcome = call(self._candidate, self.signature, tensors)
         outputs = outcome.outputs + [outcome.arguments[i] for i in self._in_place]
-        return Outcome(outputs, outcome.arguments, [i for i in outcome.mutated if i not in self._in_place])
+        return replace(outcome, outputs=outputs, mutated=[i for i in outcome.mutated if i not in self._in_place])
 
     def fault_in(self, trial: Trial, outcome: Outcome) -> Fault | None:
         if outcome.mutated:
             name = self.signature.arguments[outcome.mutated[0]].name
             return Fault(f"The candidate changes its input {name}; the reference does not.", {"fault": "mutation"})
+        if outcome.layout != self._layout:
+            got, want = (", ".join(layout) for layout in (outcome.layout, self._layout))
+            return Fault(f"The candidate returns ({got}), and the reference ({want}).", {"fault": "outputs"})
         return trial.fault_in(outcome.outputs)
 
 
@@ -146,6 +158,8 @@ def _conclusion(
     notes = subject.reference.notes
     if refused := [name for name, reason in skipped.items() if reason.startswith("refused")]:
         notes.append(f"the candidate refused, and so was not judged on: {', '.join(refused)}")
+    if len(skipped) - len(refused) > len(judged):
+        notes.append("the reference itself breaks down in most regimes; `domains` can keep them in its range")
     evidence = {"regimes": judged, "skipped": skipped, "notes": notes}
     if not judged:
         return Answer(Status.INCONCLUSIVE, "None of the chosen regimes could be tried.", evidence)
@@ -162,10 +176,12 @@ def _conclusion(
 def _chosen(subject: Subject) -> Iterator[Regime]:
     options, arguments = subject.options, subject.signature.arguments
     small = _working_set(subject)
+    fewer = small is not arguments
+    small = regimes.without_nans(small)
     every = [
         regimes.given(arguments),
-        *(_noting_size(r, small, arguments) for r in regimes.value_regimes(small, options.seed)),
-        *(_noting_size(r, small, arguments) for r in layouts.stride_regimes(small)),
+        *(_noting_size(r, fewer) for r in regimes.value_regimes(small, options.seed)),
+        *(_noting_size(r, fewer) for r in layouts.stride_regimes(small)),
         *layouts.shape_regimes(small),
     ]
     wanted = options.regimes
@@ -190,12 +206,13 @@ def _working_set(subject: Subject) -> Sequence[Argument]:
     return subject.signature.arguments
 
 
-def _noting_size(regime: Regime, small: Sequence[Argument], full: Sequence[Argument]) -> Regime:
-    return regime if small is full else replace(regime, means=f"{regime.means}, on fewer rows")
+def _noting_size(regime: Regime, fewer: bool) -> Regime:
+    return replace(regime, means=f"{regime.means}, on fewer rows") if fewer else regime
 
 
 def _is_refusal(error: Exception, regime: Regime) -> bool:
-    if regime.family == "given":
+    # An assertion that trips on ordinary finite values is the kernel noticing its own fault.
+    if regime.family not in ("strides", "shape") and regime.planted is None:
         return False
     return not regime.must_accept or isinstance(error, _REFUSALS) or bool(_REFUSAL_TEXT.search(str(error)))
 
@@ -212,7 +229,10 @@ def _is_biased(trial: Trial) -> list[tuple[int, int]]:
 
 def _persistent_bias(subject: Subject, trial: Trial, outcome: Outcome) -> Fault | None:
     """A bias too small to fail one trial fails if it survives every redrawing of the roundings."""
-    suspects = _is_biased(trial)
+    # A bias that the reference shares comes from a rounding that it asks for.
+    suspects = [
+        (i, way) for i, way in _is_biased(trial) if trial.reference_bias(i)[way] / trial.verdicts[i].bias[way] < 0.5
+    ]
     if not suspects:
         return None
     outputs = [output.clone() for output in outcome.outputs]
@@ -247,12 +267,11 @@ def _failure(subject: Subject, trial: Trial, fault: Fault) -> Answer:
     if trial.regime.family == "shape":
         evidence["regime_means"] += f": {', '.join(map(str, evidence['shapes']))}"
 
-    if "score" in evidence and evidence["fault"] != "bias":
-        if _passes_next_time(subject, trial):
-            evidence["notes"].append("the same call was right the next time, so this is a rare glitch")
-            evidence["glitch"] = True
-        elif trial.regime.family in ("scale", "offset", "special"):
-            evidence["notes"].append("if such values can never occur, narrow the argument with `domains`")
+    if "score" in evidence and evidence["fault"] != "bias" and _passes_next_time(subject, trial):
+        evidence["notes"].append("the same call was right the next time, so this is a rare glitch")
+        evidence["glitch"] = True
+    elif trial.regime.family in ("scale", "offset", "special") and evidence["fault"] != "reused_output":
+        evidence["notes"].append("if such values can never occur, narrow the argument with `domains`")
     return Answer(Status.FAIL, fault.message, evidence, trial.tensors)
 
 

@@ -1,7 +1,7 @@
 """One trial of a kernel: one set of arguments, and the verdict on what the candidate makes of them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -35,6 +35,8 @@ class Trial:
     names: Sequence[str]
     """Of the outputs, as they are called in a sentence."""
     fixed: Fixed | None
+    native: Callable[[], list[Tensor]]
+    """Runs the reference as a user would: on these very strides, and with its fused operators."""
     budgets: list[Budget] = field(default_factory=list)
     verdicts: list[Verdict] = field(default_factory=list)
 
@@ -42,8 +44,11 @@ class Trial:
     def score(self) -> float:
         return max((verdict.score for verdict in self.verdicts), default=0.0)
 
-    def reference_breaks_down(self) -> bool:
-        """Whether these arguments overflow the reference, or leave its domain. No kernel is bound by them."""
+    def reference_breaks_down(self, nans_as_given: bool) -> bool:
+        """Whether these arguments overflow the reference, or leave its domain. No kernel is bound by them.
+
+        With `nans_as_given` the truth had NaNs from the start, as from a fully masked row, so they are no sign.
+        """
         planted = self.regime.planted
         if planted is not None and math.isnan(planted):
             return False
@@ -52,7 +57,9 @@ class Trial:
             own, truth = real(eager).double(), budget.truth.double()
             if math.isfinite(own.sum() + truth.sum()):
                 continue
-            if (own.isfinite() != truth.isfinite()).any() or truth.isnan().any():
+            if (own.isfinite() != truth.isfinite()).any():
+                return True
+            if truth.isnan().any() and (planted or not nans_as_given):
                 return True
             if planted and int(truth.isinf().sum()) > infinities:
                 return True
@@ -68,7 +75,8 @@ class Trial:
             # Each stage costs more than the last, and most results are cleared by the first.
             stages = ((oracle.budgets, CLEAR_PASS), (oracle.first_look, CLEAR_PASS), (oracle.full, 1.0))
             if all(self._judge(outputs, budgets()) > enough for budgets, enough in stages):
-                self._judge(outputs, list(map(self._admit_reference, self.expectation.eager, oracle.full())))
+                budgets = list(map(self._admit_reference, self.expectation.eager, oracle.full()))
+                self._judge(outputs, list(map(self._admit_reference, self.native(), budgets)))
         for name, output, budget, verdict in zip(self.names, outputs, self.budgets, self.verdicts, strict=True):
             if verdict.fault:
                 return Fault(*describe_failure(verdict, output, budget, name))
@@ -93,7 +101,14 @@ class Trial:
         self.verdicts = [self._verdict(output, budget) for output, budget in zip(outputs, budgets, strict=True)]
         return self.score
 
+    def reference_bias(self, index: int) -> tuple[float, float]:
+        return self._verdict(self.native()[index], self.budgets[index]).bias
+
     def _verdict(self, output: Tensor, budget: Budget) -> Verdict:
+        if self.regime.family != "given" and self.regime.planted is None and not math.isfinite(budget.truth.sum()):
+            # Where the reference leaves its domain in an invented regime, the candidate may do as it likes.
+            nans = budget.truth.isnan()
+            budget = replace(budget, may_break=nans if budget.may_break is None else nans | budget.may_break)
         return judge(output, budget, self.fixed, nan_spreads=math.isnan(self.regime.planted or 0.0))
 
     def _admit_reference(self, eager: Tensor, budget: Budget) -> Budget:

@@ -15,16 +15,19 @@ from opassay.oracle.formats import Format
 from opassay.oracle.graph.types import to_tensor
 
 MIN_COSINE = {"fp16": 0.999, "bf16": 0.99}
+# A row this much shorter than the typical one is lost under that row's last fp16 bit, whatever its direction.
+_NEGLIGIBLE = 2.0**-11
 
 
 def row_cosines(actual: Tensor, truth: Tensor) -> Tensor:
-    """Along the last axis that has more than one element. Two rows of zeros agree."""
+    """Along the last axis that has more than one element. Rows that are negligible in both agree."""
     actual, truth = (torch.atleast_1d(x.double().squeeze()) for x in (actual, truth))
     keep = actual.isfinite() & truth.isfinite()
     rows = [torch.where(keep, x, 0.0) for x in (actual, truth)]
     lengths = [torch.linalg.vector_norm(x, dim=-1) for x in rows]
     cosines = (rows[0] * rows[1]).sum(-1) / (lengths[0] * lengths[1])
-    return torch.where((lengths[0] == 0) & (lengths[1] == 0), 1.0, cosines.nan_to_num(0.0)).flatten()
+    negligible = _NEGLIGIBLE * lengths[1].square().mean().sqrt()
+    return torch.where(torch.maximum(*lengths) <= negligible, 1.0, cosines.nan_to_num(0.0)).flatten()
 
 
 def lowest_cosine(outputs: Mapping[str, np.ndarray], truths: Mapping[str, Tensor]) -> float:
@@ -36,11 +39,14 @@ def _rows(outputs: Mapping[str, np.ndarray], truths: Mapping[str, Tensor]) -> di
     for name, truth in truths.items():
         actual = real(to_tensor(outputs[name]))
         if actual.shape != truth.shape:  # Rounding changed a count, such as that of detections.
-            rows[name] = {"cosine": 0.0, "nonfinite": 0, "zeros": 0.0, "shape": list(actual.shape)}
-        elif truth.is_floating_point() and truth.numel():
+            rows[name] = {"cosine": 0.0, "nonfinite": 0, "zeros": 0.0, "scale": 1.0, "shape": list(actual.shape)}
+        elif truth.is_floating_point() and truth.isfinite().any():
             actual = actual.double()
+            both = actual.isfinite() & truth.isfinite()
+            sizes = [float(torch.linalg.vector_norm(x[both])) for x in (actual, truth)]
             rows[name] = {
                 "cosine": float(row_cosines(actual, truth).min()),
+                "scale": sizes[0] / sizes[1] if sizes[1] else 1.0,
                 "nonfinite": int((~actual.isfinite() & truth.isfinite()).sum()),
                 "zeros": float(((actual == 0) & (truth != 0)).double().mean()),
             }
@@ -60,9 +66,13 @@ def check_precision(
     changed = [
         f"{count:,} of {truth.numel():,} values of '{name}'"
         for name, truth in truths.items()
-        if name not in rows and (count := int((real(to_tensor(outputs[name])) != truth).sum()))
+        if name not in rows
+        and not truth.is_floating_point()
+        and (count := int((real(to_tensor(outputs[name])) != truth).sum()))
     ]
     if not rows:
+        if any(truth.is_floating_point() for truth in truths.values()):
+            return Answer(Status.INCONCLUSIVE, "The fp32 result has no finite number. Use other inputs.", evidence)
         if changed:
             return Answer(
                 Status.INCONCLUSIVE,
@@ -71,10 +81,16 @@ def check_precision(
             )
         return Answer(Status.PASS, f"No output changes in {fmt.name}.", evidence)
     evidence["notes"] += [f"{change} differ from fp32" for change in changed]
-    name = min(rows, key=lambda name: -math.inf if rows[name]["nonfinite"] else rows[name]["cosine"])
+    # A cosine cannot see scale. Allow the output's length twice the error that the target allows its direction.
+    slack = 2 * math.sqrt(2 * (1 - target))
+
+    def good(row: dict[str, Any]) -> bool:
+        return bool(not row["nonfinite"] and row["cosine"] >= target and abs(row["scale"] - 1) <= slack)
+
+    name = min(rows, key=lambda name: (good(rows[name]), not rows[name]["nonfinite"], rows[name]["cosine"]))
     row = rows[name]
     evidence |= {"output": name, "cosine": row["cosine"]}
-    if not row["nonfinite"] and row["cosine"] >= target:
+    if good(row):
         message = (
             f"{fmt.name} is good enough: the lowest cosine against fp32 is {row['cosine']:.6f} (target {target:g})."
         )
@@ -83,6 +99,8 @@ def check_precision(
         problem = f"'{name}' has shape {row['shape']}, and {list(truths[name].shape)} in fp32"
     elif row["nonfinite"]:
         problem = f"'{name}' has {row['nonfinite']:,} NaN or infinite values that fp32 does not"
+    elif row["cosine"] >= target:
+        problem = f"'{name}' points the right way, but is {row['scale']:.3g} times as large as in fp32"
     else:
         problem = f"the cosine of '{name}' against fp32 falls to {row['cosine']:.4f} (target {target:g})"
         problem += f", and {row['zeros']:.0%} of it is zero" if row["zeros"] >= 0.1 else ""

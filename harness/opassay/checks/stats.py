@@ -66,8 +66,8 @@ def _as_tensor(x: Any) -> Tensor:
     if isinstance(x, Tensor):
         return x.detach()
     array = np.asarray(x)
-    if any(stride < 0 for stride in array.strides):
-        array = array.copy()
+    if any(stride < 0 for stride in array.strides) or not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
     try:
         with warnings.catch_warnings(action="ignore"):  # torch warns of read-only arrays; nothing is written.
             if array.dtype.type.__module__ == "ml_dtypes":

@@ -5,13 +5,12 @@ judged: the peak finds a few bad elements, the RMS finds many slightly bad ones,
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
 from opassay.data.cases import Fixed
-from opassay.oracle.budget import Budget, deviation, real
+from opassay.oracle.budget import Budget, deviation, real, repeated
 
 # Sigma describes one honest implementation. Others regroup and round more often, and reach an RMS of about
 # 1.5 on the kernel corpus; a 16-bit accumulator starts at 4.5.
@@ -32,7 +31,7 @@ def peak_limit(count: int) -> float:
 @dataclass(frozen=True)
 class Verdict:
     fault: str | None
-    """"new_nonfinite", "lost_nonfinite", "peak", "rms" or "bias"; None for a pass."""
+    """"new_nonfinite", "lost_nonfinite", "repeat", "peak", "rms" or "bias"; None for a pass."""
     score: float
     """The worst statistic over its limit, so above 1 fails."""
     scores: dict[str, float]
@@ -46,6 +45,8 @@ class Verdict:
 def judge(actual: Tensor, budget: Budget, fixed: Fixed | None = None, nan_spreads: bool = False) -> Verdict:
     """With `nan_spreads`, an input held a NaN: it may reach other elements than in the truth, but must show."""
     actual, truth = real(actual).to(budget.truth.device), budget.truth
+    if nan_spreads and not truth.is_floating_point():  # Which index or integer a NaN becomes is anyone's choice.
+        actual = truth
     error = deviation(actual, truth)
     count = error.numel()
     limit = peak_limit(count)
@@ -55,6 +56,8 @@ def judge(actual: Tensor, budget: Budget, fixed: Fixed | None = None, nan_spread
         broken = _wrongly_nonfinite(actual.double(), budget, allowed, nan_spreads)
         error.nan_to_num_(0.0, 0.0, 0.0)
     ratio = (error.abs() / allowed).nan_to_num_(0.0, math.inf)
+    if budget.distinct and (repeats := repeated(actual)).any() and float(ratio.max()) <= 1:
+        return Verdict("repeat", math.inf, {}, (0.0, 0.0), ratio.zero_().masked_fill_(repeats, math.inf), allowed)
     if broken is not None and broken.any():
         appeared = (broken & ~actual.double().isfinite() & truth.isfinite()).any()
         fault = "new_nonfinite" if appeared else "lost_nonfinite"
@@ -63,9 +66,12 @@ def judge(actual: Tensor, budget: Budget, fixed: Fixed | None = None, nan_spread
     # Exact zeros are right in every implementation, and would dilute the rest.
     if fixed is None and budget.format and (live := int(((truth != 0) | (error != 0)).sum())):
         z = (error / budget.sigma).nan_to_num_(0.0).clamp_(-1e100, 1e100).flatten()
-        bias = float(z.dot(truth.flatten().sign().nan_to_num_())) / live, float(z.sum()) / live
         scores["rms"] = math.sqrt(float(z.dot(z)) / live) / (RMS_LIMIT + SPREADS * budget.rms_spread)
-        scores["bias"] = max(map(abs, bias)) / (BIAS_LIMIT + SPREADS * budget.bias_spread)
+        # In fp32 the rounding of one constant, such as 0.1, biases an honest result as much as truncation would.
+        if budget.format is not budget.format.accumulator:
+            z = z if budget.jumps is None else z.masked_fill(budget.jumps.flatten(), 0.0)
+            bias = float(z.dot(truth.flatten().sign().nan_to_num_())) / live, float(z.sum()) / live
+            scores["bias"] = max(map(abs, bias)) / (BIAS_LIMIT + SPREADS * budget.bias_spread)
     failed = next((name for name, score in scores.items() if score > 1), None)
     return Verdict(failed, max(scores.values()), scores, bias, ratio, allowed)
 
@@ -84,10 +90,16 @@ def _wrongly_nonfinite(actual: Tensor, budget: Budget, allowed: Tensor, nan_spre
 
 
 def has_power(budget: Budget, fixed: Fixed | None = None) -> bool:
-    """Whether a plainly wrong output, all zeros, would fail."""
+    """Whether a plainly wrong output, all zeros, would fail. Matching the truth's NaNs proves nothing."""
     if fixed is None and int(budget.sigma.isinf().sum()) * 2 > budget.sigma.numel():
         return False
-    return judge(torch.zeros_like(budget.truth), budget, fixed).fault is not None
+    zeros = budget.truth.masked_fill(budget.truth.isfinite(), 0)
+    return judge(zeros, replace(budget, distinct=False), fixed).fault is not None
+
+
+def unjudged(actual: Tensor, budget: Budget) -> int:
+    """Elements whose NaN or infinity was accepted, so that no number was compared."""
+    return int((~real(actual).double().isfinite().to(budget.truth.device) & budget.truth.isfinite()).sum())
 
 
 def is_trivial(budget: Budget) -> bool:

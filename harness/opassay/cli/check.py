@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from opassay.cli.judging import finish, judging_options
+from opassay.cli.judging import Between, finish, judging_options
 from opassay.data.errors import UsageError
 
 
@@ -31,7 +31,7 @@ from opassay.data.errors import UsageError
 @click.option("--outputs", multiple=True, metavar="[NAME=]FILE", help="Judge these stored outputs, and run no backend.")
 @click.option(
     "--min-cosine",
-    type=click.FloatRange(-1, 1),
+    type=Between(-1, 1),
     metavar="X",
     help="The precision target (default 0.999 for fp16, 0.99 for bf16).",
 )

@@ -10,12 +10,19 @@ if TYPE_CHECKING:
     from opassay.data.findings import Finding
     from opassay.report.terminal import Terminal
 
+
+class Between(click.FloatRange):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        number = super().convert(value, param, ctx)
+        return number if number == number else self.fail("NaN is not a number.", param, ctx)
+
+
 _OPTIONS = [
     click.option("--out", type=click.Path(path_type=Path), metavar="DIR", help="Write DIR/run.json."),
     click.option("--strict", is_flag=True, help="Exit with 1 if a check is inconclusive."),
     click.option(
         "--timeout",
-        type=click.FloatRange(0, 1e6, min_open=True),
+        type=Between(0, 1e6, min_open=True),
         default=600.0,
         metavar="SECONDS",
         help="Fail a build, run or kernel case that takes longer (default 600).",

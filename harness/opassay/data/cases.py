@@ -1,6 +1,7 @@
 """Cases: a reference, its candidates, example inputs and dtypes. Plain data."""
 
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
@@ -10,6 +11,9 @@ from opassay.data.errors import UsageError
 
 Function = Callable[..., Any]
 Inputs = Callable[[], Any]
+
+DECLARED = "__opassay_cases__"
+"""The global in which a module keeps every case that it has declared."""
 
 # The dtype names that users type, and torch's name for each.
 DTYPES = {
@@ -90,7 +94,10 @@ def case(
 
     def declare(reference: Function) -> KernelCase:
         name = name_of(reference)
-        return KernelCase(name, reference, named, makers, dtypes, dict(domains or {}), budget, deterministic)
+        declared = KernelCase(name, reference, named, makers, dtypes, dict(domains or {}), budget, deterministic)
+        # A case that is declared in a loop, or under a name used twice, must not be lost with its name.
+        sys._getframe(1).f_globals.setdefault(DECLARED, []).append(declared)
+        return declared
 
     return declare
 

@@ -1,6 +1,7 @@
 """ONNX models on disk. External weights stay there until they are needed."""
 
 import math
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx.inliner
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto, helper, numpy_helper
 
@@ -54,10 +56,8 @@ def load_model(path: Path) -> Model:
         proto = onnx.ModelProto()
     if not proto.graph.output or not proto.opset_import:
         raise UsageError(f"'{path}' is not an ONNX model, or is truncated. Export or download it again.")
-    for graph in graphs_of(proto.graph):
-        for tensor in (*graph.initializer, *(a.t for node in graph.node for a in node.attribute)):
-            if tensor.data_location == TensorProto.EXTERNAL:
-                _require_external(tensor, path)
+    for tensor in _external_tensors(proto.graph):
+        _require_external(tensor, path)
     _require_connected(proto.graph, set(), path)
     model = Model(path, proto)
     _ = model.inputs, model.outputs  # Types that cannot be judged are reported now, not in mid-run.
@@ -69,8 +69,29 @@ def invalidity(model: Model) -> str | None:
     try:
         onnx.checker.check_model(model.path, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-        return brief(error)
+        # The checker also objects to linked weight files, which say nothing about the graph.
+        return None if "Data of TensorProto" in str(error) or "link" in str(error) else brief(error)
     return None
+
+
+def plain_copy(model: Model, folder: Path) -> Path | None:
+    """The model with its functions inlined and its linked weight files made real; None if it has neither."""
+    files = {_extent(tensor, model.path.parent)[0] for tensor in _external_tensors(model.proto.graph)}
+    if not model.proto.functions and not any(file.is_symlink() for file in files):
+        return None
+    for file in files:
+        target = folder / file.relative_to(model.path.parent)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, target)
+    path = folder / "plain-copy.onnx"
+    path.write_bytes(onnx.inliner.inline_local_functions(model.proto, convert_version=True).SerializeToString())
+    return path
+
+
+def _external_tensors(graph: GraphProto) -> Iterator[TensorProto]:
+    for inner in graphs_of(graph):
+        tensors = (*inner.initializer, *(a.t for node in inner.node for a in node.attribute))
+        yield from (tensor for tensor in tensors if tensor.data_location == TensorProto.EXTERNAL)
 
 
 def graphs_of(graph: GraphProto) -> Iterator[GraphProto]:
@@ -136,7 +157,8 @@ def _spec(info: onnx.ValueInfoProto, role: str) -> Spec:
     kind = info.type.tensor_type
     if kind.elem_type in (TensorProto.UNDEFINED, TensorProto.STRING):
         raise UsageError(
-            f"{role} '{info.name}' is not a numeric tensor, and only those can be judged. Cut the graph where they "
+            f"{role} '{info.name}' is not declared as a numeric tensor, and only those can be judged. "
+            "Cut the graph where they "
             "begin and end, with onnx.utils.extract_model."
         )
     dims = tuple(d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param for d in kind.shape.dim)

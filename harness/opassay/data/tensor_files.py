@@ -148,7 +148,8 @@ def _polygraphy(document: Any) -> Recorded:
 
 def _polygraphy_array(entry: Any) -> np.ndarray:
     if not isinstance(entry, dict):
-        return np.asarray(entry)
+        array = np.asarray(entry)  # A plain list. Decimal text has no width, so take the usual one.
+        return array.astype(np.float32) if array.dtype.kind == "f" else array
     entry = entry.get("values", entry)
     if "array" not in entry:
         raise UsageError(

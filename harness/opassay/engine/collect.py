@@ -5,13 +5,14 @@ import importlib.util
 import pkgutil
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from types import ModuleType
 
-from opassay.data.cases import GraphCase, KernelCase
+from opassay.data.cases import DECLARED, GraphCase, KernelCase
 from opassay.data.errors import UsageError, brief
 from opassay.data.plugins import entry_points
 from opassay.runners.backends import backend_names
@@ -23,7 +24,8 @@ class Item:
 
     source: str
     """A module's import path, or its file."""
-    attribute: str
+    position: int
+    """Among the cases of that module."""
     case: str
     runner: str
     """A kernel case's candidate, or a graph case's backend."""
@@ -36,26 +38,40 @@ class Item:
         return "-".join([self.case, self.runner, self.dtype, *([] if self.shape is None else [f"shape{self.shape}"])])
 
     def resolve(self) -> KernelCase | GraphCase:
-        return getattr(load(self.source), self.attribute)
+        return cases_of(self.source)[self.position][1]
 
 
 def collect(paths: Sequence[Path]) -> list[Item]:
     """The cases in these files and folders, or in the registered suites if there are none."""
     items: list[Item] = []
     seen: set[int] = set()
+    names: Counter[str] = Counter()
     for source in _files(paths) if paths else _registered():
-        for attribute, case in list(vars(load(source)).items()):
-            if not isinstance(case, KernelCase | GraphCase) or id(case) in seen:
+        for position, (name, case) in enumerate(cases_of(source)):
+            if id(case) in seen:
                 continue
             seen.add(id(case))
             if isinstance(case, KernelCase):
                 shapes = range(len(case.inputs)) if len(case.inputs) > 1 else [None]
-                rows = [(name, dtype, shape) for name in case.candidates for dtype in case.dtypes for shape in shapes]
+                rows = [
+                    (runner, dtype, shape) for runner in case.candidates for dtype in case.dtypes for shape in shapes
+                ]
             else:
-                rows = [(name, dtype, None) for name in backend_names() for dtype in case.dtypes]
-            name = attribute if case.name == "lambda" else case.name
-            items += [Item(source, attribute, name, *row) for row in rows]
+                rows = [(runner, dtype, None) for runner in backend_names() for dtype in case.dtypes]
+            names[name] += 1
+            unique = name if names[name] == 1 else f"{name}_{names[name]}"
+            items += [Item(source, position, unique, *row) for row in rows]
     return items
+
+
+@cache
+def cases_of(source: str) -> list[tuple[str, KernelCase | GraphCase]]:
+    """Every case that a module declares or holds, with its name."""
+    namespace = vars(load(source))
+    bound = {id(case): name for name, case in namespace.items()}
+    held = [case for case in namespace.values() if isinstance(case, KernelCase | GraphCase)]
+    cases = {id(case): case for case in (*namespace.get(DECLARED, []), *held)}
+    return [(bound.get(key, case.name) if case.name == "lambda" else case.name, case) for key, case in cases.items()]
 
 
 def _registered() -> Iterator[str]:

@@ -8,17 +8,18 @@ from pathlib import Path
 import numpy as np
 
 from opassay.checks.answer import Answer
-from opassay.checks.graph import check_accuracy, wrong_shape
+from opassay.checks.graph import check_accuracy
 from opassay.checks.precision import MIN_COSINE, check_precision, lowest_cosine
+from opassay.data.binding import lossless
 from opassay.data.errors import NoTruth, UsageError
 from opassay.data.findings import Finding, Status, gravest
 from opassay.data.model_file import Model, invalidity
 from opassay.engine.request import Feeds, Request
-from opassay.oracle.budget import Oracle
+from opassay.oracle.budget import Oracle, PerOutput
 from opassay.oracle.formats import BY_NAME, FP32, Format
 from opassay.oracle.graph.emulation import Rounding, emulate
-from opassay.oracle.graph.interpreter import CannotRun
-from opassay.oracle.graph.narrowing import narrow_model, own_format
+from opassay.oracle.graph.interpreter import CannotRun, Coverage, UnknownOperator
+from opassay.oracle.graph.narrowing import narrow_model, output_formats, own_format
 from opassay.oracle.graph.truth import Progress, graph_oracle, require_room, silent
 from opassay.runners.backends import Backend
 from opassay.runners.child import Breakdown
@@ -48,6 +49,19 @@ def check_model(request: Request, backend: Backend | None, progress: Progress = 
             ) from None
 
 
+def _require_same_interface(request: Request) -> None:
+    """A rewrite may narrow its float inputs, and must take the original's inputs unchanged otherwise."""
+    for feeds in request.iterations:
+        for spec in request.model.inputs:
+            x = feeds[spec.name]
+            floats = "float" in x.dtype.name and "float" in spec.dtype.name
+            if not spec.accepts(x.shape) or not (floats or lossless(x, spec.dtype) is not None):
+                raise UsageError(
+                    f"The model takes '{spec.name}' as {spec.dtype} {spec.declared}, and the original is given "
+                    f"{x.dtype} {list(x.shape)}. Use --shape or --inputs that suit both."
+                )
+
+
 class _Job:
     def __init__(self, request: Request, folder: Path, progress: Progress) -> None:
         self.request, self.progress = request, progress
@@ -59,17 +73,27 @@ class _Job:
                 f"The model computes in {own.name}, and only an fp32 model can be converted to {self.format.name}. "
                 "Leave --dtype out, or check the fp32 original."
             )
+        if request.original:
+            _require_same_interface(request)
         self.width = max(require_room(self.original, feeds) for feeds in request.iterations)
         self.subject = request.model
         if self.format is not own:
             progress(f"converting to {self.format.name}", None)
             self.subject = narrow_model(request.model, self.format, folder)
         # Our own conversion is known exactly, so it is its own truth. Anyone else's is judged against the
-        # original, with room for rounding any value to 16 bits.
+        # original, with room for rounding any value to 16 bits in the outputs that it narrowed.
         foreign = bool(request.original or request.stored)
         self.judged_by = self.original if foreign else self.subject
-        self.narrow = self.format if foreign and self.format.bits < FP32.bits else None
-        self.borrowed: set[str] = set()
+        self.narrowed: dict[str, Format] = {}
+        if foreign and self.format.bits < FP32.bits:
+            before, after = output_formats(self.original), output_formats(self.subject)
+            converted = self.subject is not request.model
+            self.narrowed = {
+                name: fmt
+                for name in before
+                if (fmt := after[name]) and fmt.bits < FP32.bits and (converted or fmt is not before[name])
+            }
+        self.coverage = Coverage()
 
     def stored(self) -> list[_Results]:
         return [
@@ -120,19 +144,21 @@ class _Job:
     def _oracle(self, model: Model, feeds: Feeds, narrow: Format | None = None) -> Oracle:
         seed = self.request.seed
         return graph_oracle(
-            model, feeds, self.borrowed, width=self.width, seed=seed, narrow=narrow, progress=self.progress
+            model, feeds, self.coverage, width=self.width, seed=seed, narrow=narrow, progress=self.progress
         )
 
     def findings(self, runs: Sequence[_Results]) -> list[Finding]:
         answers: dict[tuple[int, str], list[Answer]] = {}
         for i, feeds in enumerate(self.request.iterations):
-            oracle = self._oracle(self.judged_by, feeds, self.narrow)
+            formats = [self.narrowed.get(spec.name) for spec in self.judged_by.outputs]
+            oracles = {fmt: self._oracle(self.judged_by, feeds, fmt) for fmt in formats}
+            oracle = PerOutput([oracles[fmt] for fmt in formats])
             for r, results in enumerate(runs):
                 for check, answer in self._answers(results, i, oracle):
                     answers.setdefault((r, check), []).append(answer)
         return [self._finding(runs[r], check, found) for (r, check), found in answers.items()]
 
-    def _answers(self, results: _Results, i: int, oracle: Oracle) -> Iterator[tuple[str, Answer]]:
+    def _answers(self, results: _Results, i: int, oracle: PerOutput) -> Iterator[tuple[str, Answer]]:
         trouble = results.trouble
         if trouble and trouble.evidence.get("fault") == "hang":  # The truth might never end either.
             yield "accuracy", trouble
@@ -146,19 +172,21 @@ class _Job:
         except NoTruth as error:
             yield "accuracy", trouble or Answer(Status.INCONCLUSIVE, str(error), {})
 
-    def _accuracy(self, results: _Results, outputs: Feeds, oracle: Oracle) -> Answer:
+    def _accuracy(self, results: _Results, outputs: Feeds, oracle: PerOutput) -> Answer:
         specs = self.judged_by.outputs
-        if self.request.stored and (problem := wrong_shape(outputs, specs, oracle.first_look())):
-            raise UsageError(f"{problem} for these inputs. Give the inputs and outputs of one and the same run.")
         for spec in specs if self.request.original else ():
             got = outputs[spec.name].dtype
-            if got != spec.dtype and not (self.narrow and "float" in got.name and "float" in spec.dtype.name):
+            if got != spec.dtype and not (
+                spec.name in self.narrowed and "float" in got.name and "float" in spec.dtype.name
+            ):
                 return Answer(
                     Status.FAIL,
                     f"Output '{spec.name}' is {got}, and {spec.dtype} in the original.",
                     {"fault": "dtype"},
                 )
         answer = check_accuracy(outputs, specs, oracle)
+        if self.request.stored and answer.evidence.get("fault") == "shape":
+            raise UsageError(f"{answer.message} Give the inputs and outputs of one and the same run.")
         notes = answer.evidence.setdefault("notes", [])
         placement = results.placement
         if placement and placement.fallback:
@@ -172,7 +200,7 @@ class _Job:
             notes.append(f"{placement.widened}; this says nothing of a device that computes in {self.format.name}")
         return answer
 
-    def _precision(self, results: _Results, i: int, oracle: Oracle) -> Answer:
+    def _precision(self, results: _Results, i: int, oracle: PerOutput) -> Answer:
         feeds = self.request.iterations[i]
         full = oracle if self.judged_by is self.original else self._oracle(self.original, feeds)
         truths = {spec.name: budget.truth for spec, budget in zip(self.original.outputs, full.budgets(), strict=True)}
@@ -189,6 +217,9 @@ class _Job:
         except UsageError as error:
             if own is not None and own.status is Status.FAIL:
                 return own
+            if isinstance(error, UnknownOperator):
+                message = "The backend hides overflow, and vendor operators cannot be emulated. Use a GPU --provider."
+                return Answer(Status.INCONCLUSIVE, message, {})
             return Answer(
                 Status.INCONCLUSIVE, f"The backend hides overflow, and emulation is not possible. {error}", {}
             )
@@ -214,8 +245,9 @@ class _Job:
             notes.append(f"this is the worst of {len(answers)} sets of inputs, number {index + 1}")
         if check == "accuracy":
             notes += self.request.notes
-            if self.borrowed:
-                notes.append(f"onnx.reference computed the truth of {', '.join(sorted(self.borrowed))}")
+            notes += self.coverage.notes(status is Status.FAIL)
+            if self.narrowed and self.request.original:
+                notes.append(f"the budget allows every step toward {', '.join(self.narrowed)} to round to 16 bits")
         evidence = answer.evidence | {
             "notes": list(dict.fromkeys(notes)),
             "iterations": len(answers),
@@ -223,4 +255,7 @@ class _Job:
             "seed": self.request.seed,
             "replay": self.request.replay,
         }
-        return Finding(self.request.case, results.variant, check, status, answer.message, evidence)
+        # A backend that did not run has no part in a precision verdict.
+        emulated = check == "precision" and results.trouble is not None
+        variant = results.variant | ({"backend": "emulation", "device": "cpu"} if emulated else {})
+        return Finding(self.request.case, variant, check, status, answer.message, evidence)

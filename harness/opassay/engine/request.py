@@ -63,10 +63,18 @@ def gather_inputs(
     model: Model, inputs: Sequence[str], shapes: Sequence[str], seed: int, notes: list[str]
 ) -> list[Feeds]:
     if not inputs:
+        notes.append("the inputs were generated; real ones, given with --inputs, may reach more")
         return [generate(model, resolve_shapes(model.inputs, parse_shapes(shapes), notes), seed)]
     recorded = read_sources(inputs, "input", [spec.name for spec in model.inputs])
     if list(recorded) != [""]:
         raise UsageError(f"'{inputs[0]}' holds a runner's outputs. Give it to --outputs, and its inputs to --inputs.")
+    for tensor in model.proto.graph.initializer:
+        for arrays in recorded[""]:
+            if tensor.name in arrays and not np.array_equal(arrays[tensor.name], model.array(tensor)):
+                raise UsageError(
+                    f"'{tensor.name}' is a constant of the model, and {_quoted(inputs)} gives it another value. "
+                    "Remove its initializer to make it an input."
+                )
     iterations = [bind_inputs(arrays, model.inputs, _quoted(inputs), notes) for arrays in recorded[""]]
     for name, shape in parse_shapes(shapes).items():
         if any(name not in feeds or feeds[name].shape != shape for feeds in iterations):

@@ -36,11 +36,25 @@ class Budget:
     """`sigma`, raised toward its row's where a few lanes may have underestimated it."""
     may_break: Tensor | None = None
     """Where an honest implementation may give NaN or infinity, or avoid them."""
-    near_ties: int = 0
+    jumps: Tensor | None = None
+    """Where a near tie or an overflow may move an honest result far."""
+    distinct: bool = False
+    """Ties may be ranked in any order, but no row may hold an index twice."""
     rms_spread: float = 0.0
     """How much the RMS of error/sigma varies between lanes: near 0 when errors are many and independent."""
     bias_spread: float = 0.0
     """The same for its mean."""
+
+    @property
+    def near_ties(self) -> int:
+        return 0 if self.jumps is None else int(self.jumps.sum())
+
+
+def repeated(x: Tensor) -> Tensor:
+    """Where a value has already occurred along the last axis."""
+    values, order = x.sort(stable=True)
+    again = torch.cat([torch.zeros_like(x[..., :1], dtype=torch.bool), values[..., 1:] == values[..., :-1]], -1)
+    return torch.zeros_like(again).scatter_(-1, order, again)
 
 
 def real(x: Tensor) -> Tensor:
@@ -66,12 +80,14 @@ class _Tally:
         self.furthest: Tensor | None = None  # over loud lanes
         self.broke: Tensor | None = None
         self.probes: list[Tensor] = []
+        self.distinct = self.truth.dtype is torch.int64 and self.truth.ndim > 1 and not repeated(self.truth).any()
         # An odd stride visits every column of the usual even widths.
         self.stride = (self.truth.numel() // _PROBES) | 1
 
     def add(self, lanes: Sequence[Tensor], count: int, loud: bool) -> None:
         self.lanes += 0 if loud else count
         for lane in map(real, lanes):
+            self.distinct = self.distinct and not repeated(lane).any()
             error = deviation(lane, self.truth)
             if not math.isfinite(error.sum()):
                 alike = (lane == self.truth) | (lane.isnan() & self.truth.isnan())
@@ -92,14 +108,13 @@ class _Tally:
         if self.format:
             sigma = torch.maximum(sigma, self.format.spacing(self.truth).nan_to_num_(posinf=0.0) / math.sqrt(12))
         pooled = self._pool(sigma)
-        near_ties = 0
+        jumps = None
         if self.furthest is not None:
             jumps = self.furthest > _JUMP * sigma
-            near_ties = int(jumps.sum())
             sigma = torch.where(jumps, self.furthest / 2, sigma)
         if self.lost is not None:
             sigma = sigma.masked_fill(self.lost * 2 > self.lanes, math.inf)
-        budget = Budget(self.truth, self.format, sigma, torch.maximum(pooled, sigma), self.broke, near_ties)
+        budget = Budget(self.truth, self.format, sigma, torch.maximum(pooled, sigma), self.broke, jumps, self.distinct)
         return self._with_spreads(budget)
 
     def _pool(self, sigma: Tensor) -> Tensor:
@@ -140,6 +155,8 @@ class Oracle:
         self._plain = self._loud = 0
         self.forked = False
         """Whether a near tie decides a branch, so that an honest result may be anything."""
+        self.reshaped = False
+        """Whether a near tie decides a shape."""
 
     def budgets(self) -> list[Budget]:
         """The budgets so far. Before any lanes they allow the rounding of the outputs alone."""
@@ -164,12 +181,36 @@ class Oracle:
 
     def _run(self, lanes: int, gain: float) -> int:
         ensemble = Ensemble(lanes, self._seed * 1000 + self._plain + self._loud, gain, self._narrow)
-        with torch.no_grad():
-            outputs = self._evaluate(ensemble)
+        outputs = self._evaluate(ensemble)
         if self._tallies is None:
             self._tallies = [_Tally(value.truth, fmt and coarsest(fmt, self._narrow)) for value, fmt in outputs]
         for tally, (value, _) in zip(self._tallies, outputs, strict=True):
             tally.add(value.lanes, lanes, gain > 1)
         self.forked |= ensemble.forked
+        self.reshaped |= ensemble.reshaped
         self._budgets = None
         return lanes
+
+
+class PerOutput:
+    """An oracle that takes each output's budget from an oracle of its own."""
+
+    def __init__(self, oracles: Sequence[Oracle]) -> None:
+        self._oracles = oracles
+
+    def budgets(self) -> list[Budget]:
+        return [oracle.budgets()[i] for i, oracle in enumerate(self._oracles)]
+
+    def first_look(self) -> list[Budget]:
+        return [oracle.first_look()[i] for i, oracle in enumerate(self._oracles)]
+
+    def full(self) -> list[Budget]:
+        return [oracle.full()[i] for i, oracle in enumerate(self._oracles)]
+
+    @property
+    def forked(self) -> bool:
+        return any(oracle.forked for oracle in self._oracles)
+
+    @property
+    def reshaped(self) -> bool:
+        return any(oracle.reshaped for oracle in self._oracles)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from opassay.oracle.formats import FP32, FP64, Format, coarsest, is_inexact, widen
-from opassay.oracle.noise import Site, Term, approximate
+from opassay.oracle.noise import Site, Term, statistic
 from opassay.oracle.steps import Kind, Step
 
 _POOL = 1 << 20
@@ -47,6 +47,8 @@ class Ensemble:
         self.count, self.gain, self.narrow = lanes, gain, narrow
         self.forked = False
         """Whether some lane would have taken another branch than the truth."""
+        self.reshaped = False
+        """Whether some lane would have had another shape."""
         self._random = random.Random(seed)
 
     def argument(self, tensor: Tensor, fmt: Format | None) -> Value:
@@ -136,6 +138,7 @@ class Ensemble:
             for i, doubt in doubts.items():
                 own[i] = torch.addcmul(own[i], doubt, self._draw(doubt.shape, own[i]), value=self.gain)
             results = _follow(step, own, args, truths)
+            self.reshaped |= results is truths
             if not inherited:  # A nudge out of the domain, such as acos(1 + ulp), is no honest result.
                 results = [torch.where(y.isnan(), truth, y) for y, truth in zip(results, truths, strict=True)]
             lanes.append(results)
@@ -151,13 +154,13 @@ class Ensemble:
             inexact = (truth.round() if fmt is FP64 else fmt.round(truth)) != truth
             if not inexact.any():
                 return []
-        inside = (approximate if index else step.noise)(site) if step.noise else []
-        own = _rounding(truth, fmt)
+        inside = (statistic if index else step.noise)(site) if step.noise else []
+        own = _rounding(truth, fmt) if inexact is None else _rounding(truth, fmt) * inexact
         for term in inside:
             if term.shared is None:
                 own = torch.hypot(own, _finite(term.scale).reshape(truth.shape))
         shared = [Term(_finite(term.scale), term.shared) for term in inside if term.shared is not None]
-        return [Term(own if inexact is None else own * inexact), *shared]
+        return [Term(own), *shared]
 
     def _disturb(self, y: Tensor, terms: list[Term], fmt: Format, lane: int) -> Tensor:
         own, *shared = terms

@@ -57,6 +57,22 @@ def approximate(site: Site) -> list[Term]:
     return [Term(site.result.abs() * (APPROXIMATION * site.unit))]
 
 
+def statistic(site: Site) -> list[Term]:
+    """A by-product of an operation, such as a norm's mean: some sum over its first operand."""
+    x = site.operands[0].abs().double().nan_to_num(0.0, 0.0)
+    count = x.numel() / site.result.numel()
+    return [Term((site.result.abs() * (APPROXIMATION + math.sqrt(count / 3)) + x.square().mean().sqrt()) * site.unit)]
+
+
+def dispersion(site: Site, x: Tensor, dims: Sequence[int], root: bool) -> list[Term]:
+    """Two passes or Welford's one, whose running mean is rounded at every step. Not E[x**2] - E[x]**2."""
+    mean = x.mean(list(dims), keepdim=True)
+    squares = (x - mean).abs().square()
+    spread = squares.mean(list(dims), keepdim=True).sqrt()
+    error = sum_error(squares, dims, site.unit) * (mean.numel() / x.numel()) + mean.abs() * spread * site.unit
+    return [Term(error / (2 * spread) if root else error)]
+
+
 def exponential(site: Site) -> list[Term]:
     """exp and pow go through 2**(x * log2(e)), where rounding the product costs |log y| roundings."""
     size = site.result.abs()
@@ -85,14 +101,14 @@ def sum_error(terms: Tensor, dims: Sequence[int], unit: float) -> Tensor:
     total = partial[:, -1]
     squares = torch.linalg.vector_norm(rows, dim=-1).square()
     in_order = torch.linalg.vector_norm(partial, dim=-1).square()
-    variance = torch.maximum(in_order, _shuffled(count, squares, total)) * unit**2
+    scatter = torch.maximum(in_order, _shuffled(count, squares, total)) * unit**2
     # Roundings stop averaging out when terms vanish under the running total, or when all terms are alike.
     # Either loss is bounded, so it enters at a quarter of its bound.
     last_bit = total.abs() * (unit / 0.425)
     absorbed = (rows * (rows.abs() < last_bit[:, None])).sum(-1)
     alike = (squares / count - (total / count).square()) < last_bit.square()
     coherent = torch.where(alike, last_bit * (count / 2), absorbed) / 4
-    return (variance + coherent.square()).sqrt().reshape(shape)
+    return (scatter + coherent.square()).sqrt().reshape(shape)
 
 
 def _shuffled(count: int, squares: Tensor, total: Tensor) -> Tensor:

@@ -32,6 +32,8 @@ class Signature:
         for position, arg in enumerate(args):
             tensors = [leaf for leaf in tree_leaves(arg) if isinstance(leaf, Tensor)]
             for i, tensor in enumerate(tensors):
+                if tensor.layout is not torch.strided:
+                    raise UsageError(f"Argument {position} is sparse. Pass it dense, or as its values and indices.")
                 name = f"arg{position}" if tensor is arg else f"arg{position}.{i}"
                 self.arguments.append(Argument(name, tensor.detach(), domains.get(position)))
         if not self.arguments and any(isinstance(leaf, np.ndarray) for leaf in self._leaves):
@@ -49,26 +51,43 @@ class Outcome:
     """The very tensors that were returned, so that a later call which overwrites them is seen."""
     arguments: list[Tensor]
     mutated: list[int]
+    layout: list[str]
+    """The keys and the Nones among the outputs, which flattening drops."""
 
 
 def call(function: Function, signature: Signature, tensors: Sequence[Tensor]) -> Outcome:
     copies = [private_copy(x) for x in tensors]
-    with torch.no_grad():
-        outputs = flatten_outputs(function(*signature.args(copies)))
-    mutated = [i for i, (x, copy) in enumerate(zip(tensors, copies, strict=True)) if not same_bits(x, copy)]
-    return Outcome(outputs, copies, mutated)
+    result = function(*signature.args(copies))
+    copies = [x.detach() for x in copies]
+    mutated = [
+        i for i, (x, copy) in enumerate(zip(tensors, copies, strict=True)) if not same_bits(_memory(x), _memory(copy))
+    ]
+    return Outcome(flatten_outputs(result), copies, mutated, _layout(result))
+
+
+def _memory(x: Tensor) -> Tensor:
+    """A strided argument together with the gaps between its elements, which a kernel must leave alone too."""
+    return x if x.is_contiguous() else x.new_empty(0).set_(x.untyped_storage())
+
+
+def _layout(result: Any) -> list[str]:
+    if isinstance(result, Mapping):
+        return [f"{key}: {', '.join(_layout(result[key]))}" for key in sorted(result, key=str)]
+    if isinstance(result, tuple | list):
+        return [word for item in result for word in _layout(item)]
+    return ["None" if result is None else "tensor"]
 
 
 def flatten_outputs(result: Any) -> list[Tensor]:
     """Tensors in order. Dictionaries go by key, and Python numbers become tensors."""
     if isinstance(result, Tensor):
-        return [result]
+        return [result.detach()]
     if isinstance(result, Mapping):
         return flatten_outputs([result[key] for key in sorted(result, key=str)])
     if isinstance(result, tuple | list):
         return [y for item in result for y in flatten_outputs(item)]
     if isinstance(result, Number | np.ndarray | np.generic):
-        return [torch.as_tensor(result)]
+        return [torch.as_tensor(np.asarray(result))]
     if result is None:
         return []
     raise UsageError(f"An output is a {type(result).__name__}. Return tensors, or tuples or dicts of them.")

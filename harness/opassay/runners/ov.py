@@ -2,7 +2,9 @@
 
 import re
 import sys
+import tempfile
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import ml_dtypes
@@ -31,7 +33,7 @@ class OpenVino:
                 f"OpenVINO has no device '{build.provider}'. Choose from {', '.join(core.available_devices)}."
             )
         try:
-            model = core.read_model(build.model)
+            model = self._read(core, build.model)
         except Exception as error:
             raise Refusal(f"OpenVINO cannot read the model: {brief(error)}.") from None
         # Left alone, it picks bf16 where the processor has it, and quantises activations on the fly.
@@ -49,6 +51,18 @@ class OpenVino:
                 raise Refusal(f"OpenVINO cannot compile the model: {brief(error)}.") from None
             raise
         self._request = self._compiled.create_infer_request()
+
+    def _read(self, core: Any, path: Path) -> Any:
+        try:
+            return core.read_model(path)
+        except RuntimeError:
+            # It reads neither local functions nor the linked weight files of a Hugging Face cache.
+            from opassay.data.model_file import load_model, plain_copy
+
+            self._scratch = tempfile.TemporaryDirectory(prefix="opassay-")
+            if copy := plain_copy(load_model(path), Path(self._scratch.name)):
+                return core.read_model(copy)
+            raise
 
     def run(self, feeds: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         for port in self._compiled.inputs:  # It drops the inputs that nothing uses.

@@ -8,6 +8,7 @@ import torch
 from onnx import GraphProto, NodeProto, TensorProto, helper
 from torch import Tensor
 
+from opassay.oracle.graph.node import label
 from opassay.oracle.graph.types import FORMATS, carrier
 from opassay.oracle.steps import Kind, Step
 
@@ -76,7 +77,9 @@ def control(name: str) -> Callable[[Callable[..., Sequence[Any]]], None]:
 
 @control("If")
 def _if(c: Context, condition: Typed) -> list[Any]:
-    return c.call(c.get("then_branch" if c.branch(condition) else "else_branch"))
+    taken = bool(c.branch(condition))
+    c.interpreter.coverage.branches.setdefault(label(c.node), set()).add(taken)
+    return c.call(c.get("then_branch" if taken else "else_branch"))
 
 
 @control("Loop")

@@ -52,5 +52,5 @@ class Rounding:
 
 def emulate(model: Model, feeds: Mapping[str, np.ndarray], rounding: Rounding) -> dict[str, np.ndarray]:
     with torch.no_grad():
-        outputs = Interpreter(model, rounding, set()).run(feeds)
+        outputs = Interpreter(model, rounding).run(feeds)
     return {spec.name: to_array(y.value, y.element) for spec, y in zip(model.outputs, outputs, strict=True)}

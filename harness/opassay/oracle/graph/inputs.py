@@ -14,6 +14,7 @@ Shape = tuple[int, ...]
 
 # They pass a value on to its real consumer.
 _CARRIERS = {"Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
+_ADJUSTERS = {"Add", "Mul", "Sub", "Where"}
 _NEED_POSITIVE = {"Log", "Sqrt", "ReduceLogSum"}
 _NEED_UNIT = {"Acos", "Asin", "Atanh"}
 
@@ -35,20 +36,24 @@ def generate(model: Model, shapes: Mapping[str, Shape], seed: int) -> dict[str, 
     random = np.random.default_rng(seed)
     feeds = {}
     for spec in model.inputs:
-        uses = _uses(spec.name, users)
-        feeds[spec.name] = np.asarray(_values(spec, shapes[spec.name], uses, sizes, random)).astype(spec.dtype)
+        uses = _uses(spec.name, users, _CARRIERS)
+        later = any(
+            n.op_type.startswith("Gather") and i == 1 for n, i in _uses(spec.name, users, _CARRIERS | _ADJUSTERS)
+        )
+        feeds[spec.name] = np.asarray(_values(spec, shapes[spec.name], uses, sizes, random, later)).astype(spec.dtype)
     return feeds
 
 
-def _uses(name: str, users: Mapping[str, list[NodeProto]]) -> list[tuple[NodeProto, int]]:
+def _uses(name: str, users: Mapping[str, list[NodeProto]], through: set[str]) -> list[tuple[NodeProto, int]]:
     """The nodes that consume a value, past those that only carry it, and at which of their inputs."""
-    uses, pending = [], [name]
+    uses, pending, seen = [], [name], {name}
     while pending:
         name = pending.pop()
         for node in users.get(name, []):
             position = list(node.input).index(name)
-            if node.op_type in _CARRIERS and position == 0:
-                pending.append(node.output[0])
+            if node.op_type in through and (position == 0 or node.op_type in _ADJUSTERS):
+                pending += {node.output[0]} - seen
+                seen.add(node.output[0])
             else:
                 uses.append((node, position))
     return uses
@@ -60,11 +65,12 @@ def _values(
     uses: list[tuple[NodeProto, int]],
     sizes: Mapping[str, list[int]],
     random: np.random.Generator,
+    indexes_later: bool,
 ) -> np.ndarray:
     name = spec.name.lower()
     if "mask" in name:
         mask = np.ones(shape, np.int8)
-        if len(shape) > 1 and shape[0] > 1:  # The last sample is padded, as in a real batch.
+        if len(shape) > 1 and shape[0]:  # The last sample is padded, as in a real batch.
             mask[-1, ..., shape[-1] - shape[-1] // 4 :] = 0
         return mask
     if spec.dtype == np.bool_:
@@ -82,6 +88,8 @@ def _values(
         return np.broadcast_to(np.arange(shape[-1]) % (table or max(shape[-1], 1)), shape)
     if table:
         return random.integers(0, min(table, int(limits.max) + 1), shape)
+    if indexes_later:
+        return random.integers(0, 2, shape)  # It is changed on its way to a table, so its range is unknown.
     if limits.bits <= 8:  # Pixels, or quantised values.
         return random.integers(int(limits.min), int(limits.max) + 1, shape)
     return random.integers(1, 10, shape)  # Safe as a count, a divisor or an index.

@@ -2,7 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -41,11 +41,28 @@ class UnknownOperator(UsageError):
 
 
 @dataclass
+class Coverage:
+    """What a reader of the verdict should know about how the truth was reached."""
+
+    borrowed: set[str] = field(default_factory=set)
+    branches: dict[str, set[bool]] = field(default_factory=dict)
+    unordered: set[str] = field(default_factory=set)
+
+    def notes(self, failed: bool) -> list[str]:
+        notes = [f"onnx.reference computed the truth of {', '.join(sorted(self.borrowed))}"] if self.borrowed else []
+        if one_sided := [name for name, taken in self.branches.items() if len(taken) == 1]:
+            more = f" and {len(one_sided) - 1} more" if len(one_sided) > 1 else ""
+            notes.append(f"these inputs reach only one branch of {one_sided[0]}{more}")
+        if failed and self.unordered:
+            notes.append(f"{min(self.unordered)} may give any order, and the truth takes the sorted one")
+        return notes
+
+
+@dataclass
 class Interpreter:
     model: Model
     arithmetic: Arithmetic[Any]
-    borrowed: set[str]
-    """Collects the operators that `onnx.reference` served."""
+    coverage: Coverage = field(default_factory=Coverage)
     on_node: Callable[[int], None] | None = None
     """Told how many of the main graph's nodes are done."""
 
@@ -131,11 +148,13 @@ class Interpreter:
         if not domain_of(proto) and proto.op_type in CONTROL:
             return CONTROL[proto.op_type](self, proto, inputs, scope, opsets)
         node = make_node(proto, opsets, schema, tuple(x.element if x else 0 for x in inputs))
+        if proto.op_type == "TopK" and not node.get("sorted", 1):
+            self.coverage.unordered.add(label(proto))
         if not in_table(node):
             shapes = [self.arithmetic.peek(x.value).shape if x else None for x in inputs]
             if function := functions.standard_function(node, shapes):
                 return self._call(functions.body(function, proto, schema, opsets), inputs)
-        results = iter(self.arithmetic.apply(lower(node, self.borrowed), [x.value for x in inputs if x]))
+        results = iter(self.arithmetic.apply(lower(node, self.coverage.borrowed), [x.value for x in inputs if x]))
         return [Typed(next(results), element) if element else None for element in node.results]
 
     def _call(self, body: tuple[GraphProto, Mapping[str, int]], inputs: list[Any]) -> list[Any]:

@@ -13,6 +13,7 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto,
 
 from opassay.data.model_file import Model, graphs_of, reads
 from opassay.oracle.formats import FP32, Format, coarsest
+from opassay.oracle.graph.control import CONTROL
 from opassay.oracle.graph.node import domain_of, parameter, schema_of
 from opassay.oracle.graph.ops import OPERATORS
 from opassay.oracle.graph.types import ELEMENT_OF, FORMATS, numpy_dtype, type_name
@@ -27,18 +28,29 @@ _PASSIVE = ("Cast", "CastLike", "Constant", "ConstantOfShape", "Identity", "If",
 _LEFT_ALONE = ("Sequence", "Optional", "uantize", "QLinear", "Like")
 
 
-def own_format(model: Model) -> Format:
-    """The narrowest format that the model computes in. Weights that are only stored in fp16 do not count."""
+def output_formats(model: Model) -> dict[str, Format | None]:
+    """For each output, the narrowest format in which anything that leads to it is computed.
+
+    Weights that are only stored in fp16 do not count.
+    """
     proto = _typed_skeleton(model.proto)
     types = _element_types(proto)
 
-    def computes(node: NodeProto) -> bool:
+    def computed_in(node: NodeProto) -> Format | None:
+        inner = [computed_in(n) for a in node.attribute if a.type == AttributeProto.GRAPH for n in a.g.node]
         entry = OPERATORS.get(node.op_type)
-        return node.op_type not in _PASSIVE and (entry is None or entry.kind is not Kind.MOVES)
+        if node.op_type in _PASSIVE or node.op_type in CONTROL or (entry and entry.kind is Kind.MOVES):
+            return coarsest(*inner)
+        return coarsest(*(FORMATS.get(types.get(name, 0)) for name in (*node.input, *node.output)))
 
-    nodes = [node for graph in graphs_of(proto.graph) for node in graph.node if computes(node)]
-    names = [name for node in nodes for name in (*node.input, *node.output)] or [x.name for x in model.inputs]
-    return coarsest(*(FORMATS.get(types.get(name, 0)) for name in names)) or FP32
+    reached: dict[str, Format | None] = {}
+    for node in proto.graph.node:
+        reached |= dict.fromkeys(filter(None, node.output), coarsest(computed_in(node), *map(reached.get, reads(node))))
+    return {spec.name: reached.get(spec.name) or FORMATS.get(types.get(spec.name, 0)) for spec in model.outputs}
+
+
+def own_format(model: Model) -> Format:
+    return coarsest(*output_formats(model).values()) or FP32
 
 
 def narrow_model(model: Model, fmt: Format, folder: Path) -> Model:

@@ -59,5 +59,5 @@ def widest(model: Model, feeds: Mapping[str, np.ndarray]) -> int:
     shapes = _Shapes()
     values = {name: Typed(shapes.argument(to_tensor(x), None), element_of(x)) for name, x in feeds.items()}
     with suppress(UsageError, NoTruth):  # A real fault shows again, with its values, when the truth is computed.
-        Interpreter(model, shapes, set()).run_typed(values)
+        Interpreter(model, shapes).run_typed(values)
     return 8 * (shapes.peak + sum(math.prod(x.shape) for x in feeds.values()))

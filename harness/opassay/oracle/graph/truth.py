@@ -10,7 +10,7 @@ from opassay.data.model_file import Model
 from opassay.oracle.budget import Oracle
 from opassay.oracle.ensemble import Ensemble, Value
 from opassay.oracle.formats import Format
-from opassay.oracle.graph.interpreter import Interpreter
+from opassay.oracle.graph.interpreter import Coverage, Interpreter
 from opassay.oracle.graph.sizing import widest
 from opassay.oracle.graph.types import FORMATS
 
@@ -44,7 +44,7 @@ def require_room(model: Model, feeds: Mapping[str, np.ndarray]) -> int:
 def graph_oracle(
     model: Model,
     feeds: Mapping[str, np.ndarray],
-    borrowed: set[str],
+    coverage: Coverage,
     *,
     width: int = 0,
     seed: int = 0,
@@ -56,7 +56,7 @@ def graph_oracle(
 
     def evaluate(ensemble: Ensemble) -> list[tuple[Value, Format | None]]:
         activity = "looking for near ties" if ensemble.gain > 1 else "computing the truth and its budget"
-        interpreter = Interpreter(model, ensemble, borrowed, lambda done: progress(activity, done / count))
+        interpreter = Interpreter(model, ensemble, coverage, lambda done: progress(activity, done / count))
         return [(y.value, FORMATS.get(y.element)) for y in interpreter.run(feeds)]
 
     return Oracle(evaluate, width, seed, narrow)

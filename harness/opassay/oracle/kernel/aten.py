@@ -98,6 +98,10 @@ def _power(site: Site, a: Arguments) -> list[Term]:
     return [] if isinstance(a["exponent"], int | float) and a["exponent"] == 2 else noise.exponential(site)
 
 
+def _dispersion(root: bool) -> Model:
+    return lambda site, a: noise.dispersion(site, a["self"], _dims(a["self"], a.get("dim")), root)
+
+
 def _plain(model: noise.Noise) -> Model:
     return lambda site, _: model(site)
 
@@ -116,6 +120,8 @@ MODELS: dict[str, Model] = {
     "native_layer_norm": _last_axes_norm(centred=True),
     "_fused_rms_norm": _last_axes_norm(centred=False),
     "native_group_norm": _group_norm,
+    **dict.fromkeys(["var", "var_mean"], _dispersion(root=False)),
+    **dict.fromkeys(["std", "std_mean"], _dispersion(root=True)),
     "pow": _power,
     "exp": _plain(noise.exponential),
     # Elu is commonly exp(x) - 1, and sigmoid is commonly built from tanh.

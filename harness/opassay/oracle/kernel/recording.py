@@ -121,7 +121,6 @@ class _Recorder(TorchDispatchMode):
 def eager_operators() -> ExitStack:
     """A context in which compiled functions and fused attention run as the plain operators that define them."""
     stack = ExitStack()
-    stack.enter_context(torch.no_grad())
     stack.enter_context(sdpa_kernel(SDPBackend.MATH))
     if "torch._dynamo" in sys.modules:
         stack.enter_context(torch.compiler.set_stance("force_eager"))

@@ -1,7 +1,7 @@
 """The oracle for a reference written in torch."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -160,5 +160,8 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
         return torch.equal(a, b)
     if a.is_complex():
         a, b = torch.view_as_real(a.resolve_conj()), torch.view_as_real(b.resolve_conj())
+    if a.is_contiguous() and b.is_contiguous() and not (a.is_neg() or b.is_neg()):
+        with suppress(RuntimeError):  # Eight bytes at a time is several times faster, where they line up.
+            return torch.equal(a.view(-1).view(torch.int64), b.view(-1).view(torch.int64))
     integer = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[a.element_size()]
     return torch.equal(a.resolve_neg().view(integer), b.resolve_neg().view(integer))

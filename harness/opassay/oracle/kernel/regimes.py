@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -14,14 +14,17 @@ Tensors = list[Tensor]
 Change = Callable[[Tensor], Tensor]
 
 FAMILIES = ("given", "scale", "offset", "special", "strides", "shape")
-DOMAINS = ("fixed", "positive", "unit")
+DOMAINS = ("fixed", "finite", "positive", "unit")
 
 # RMS sizes: past the clamps near 7; past 89 and 256, where exp and fp16 squares overflow; and down to where
 # an epsilon of 1e-6 matters. None is a power of two, so each also rounds differently.
 _SCALES = {"10": 10.0, "300": 300.0, "0.03": 0.03, "0.001": 1e-3}
-# Beyond fp16's range on either side, for the formats that have such values.
+# Beyond fp16's range on either side, for the formats that have such values. One argument at a time, since
+# a product of two would pass any mask fill in use.
 _WIDE_SCALES = {"1e5": 1e5, "1e-6": 1e-6}
 _OFFSETS = {"+10": 10.0, "-10": -10.0, "+300": 300.0, "-300": -300.0}
+# Language models have a few activations in the thousands. A whole fp16 tensor of them overflows most references.
+_SPIKE = 4000.0
 # A regime that only changes values learns nothing from more elements than this.
 WORKING_SIZE = 1 << 17
 
@@ -55,6 +58,16 @@ def given(arguments: Sequence[Argument]) -> Regime:
     return Regime("given", "given", "the arguments as given", [lambda: [a.tensor for a in arguments]])
 
 
+def without_nans(arguments: Sequence[Argument]) -> list[Argument]:
+    """A NaN in the given arguments is judged there. Left in, it would blind every other regime."""
+    return [
+        replace(a, tensor=torch.where(nans, torch.ones_like(a.tensor), a.tensor))
+        if a.free and (nans := a.tensor.isnan()).any()
+        else a
+        for a in arguments
+    ]
+
+
 def value_regimes(arguments: Sequence[Argument], seed: int) -> Iterator[Regime]:
     free = [a for a in arguments if a.free]
     for group in [[a] for a in free] + ([free] if len(free) > 1 else []):
@@ -64,15 +77,17 @@ def value_regimes(arguments: Sequence[Argument], seed: int) -> Iterator[Regime]:
             make = partial(_changed, arguments, group, change)  # noqa: B023
             return Regime(f"{who}:{name}", family, f"{_called(group)} {means}", [make], planted=planted)  # noqa: B023
 
-        wide = all(torch.finfo(a.tensor.dtype).max > 1e30 for a in group)
+        wide = len(group) == 1 and torch.finfo(group[0].tensor.dtype).max > 1e30
         for name, size in (_SCALES | _WIDE_SCALES if wide else _SCALES).items():
             yield regime(f"rms={name}", "scale", f"scaled to an RMS of {name}", partial(_scaled, size))
         for name, offset in _OFFSETS.items():
-            if offset > 0 or all(a.domain is None for a in group):
+            if offset > 0 or all(a.domain in (None, "finite") for a in group):
                 yield regime(f"offset={name}", "offset", f"offset by {name}", partial(torch.add, other=offset))
         if any(a.domain != "positive" for a in group):
             yield regime("zero-row", "special", "with a row of zeros", _zero_row)
         yield regime("outliers", "special", "with a few values 100 times the rest", partial(_outliers, seed))
+        if len(group) == 1 and group[0].tensor.dtype is torch.float16:
+            yield regime("spikes", "special", f"with a few values of ±{_SPIKE:g}", partial(_spikes, seed))
         if len(group) == 1 and group[0].domain is None:
             yield regime("nan", "special", "with one NaN", partial(_one_nan, seed), math.nan)
             x = group[0].tensor
@@ -127,6 +142,12 @@ def _positions(seed: int, x: Tensor, count: int) -> Tensor:
 
 def _outliers(seed: int, x: Tensor) -> Tensor:
     x.view(-1)[_positions(seed, x, 1 + x.numel() // 500)] *= 100
+    return x
+
+
+def _spikes(seed: int, x: Tensor) -> Tensor:
+    where = _positions(seed, x, 4)
+    x.view(-1)[where] = x.new_tensor([_SPIKE, -_SPIKE, _SPIKE, -_SPIKE])
     return x
 
 

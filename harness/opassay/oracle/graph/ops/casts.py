@@ -13,6 +13,7 @@ from opassay.oracle.formats import FP32
 from opassay.oracle.graph.node import Node
 from opassay.oracle.graph.ops.table import operator
 from opassay.oracle.graph.types import FORMATS, carrier, is_float, is_native, numpy_dtype
+from opassay.oracle.noise import Site, Term
 from opassay.oracle.steps import Kind
 
 
@@ -47,7 +48,13 @@ def _along(node: Node, parameter: Tensor | None, x: Tensor) -> Tensor:
     return parameter.reshape(-1, *[1] * (x.ndim - axis - 1))
 
 
-@operator("DequantizeLinear")
+def _shift_noise(site: Site, node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> list[Term]:
+    """Runtimes may compute x * scale - zero * scale, or rebuild both from the range's ends."""
+    shift = (_along(node, zero, x).abs() + 128 * (x.element_size() == 1)) * _along(node, scale, x).abs()
+    return [Term((shift * site.unit).expand_as(site.result))]
+
+
+@operator("DequantizeLinear", noise=_shift_noise)
 def dequantize(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     return (x.double() - _along(node, zero, x)) * _along(node, scale, x)
 
