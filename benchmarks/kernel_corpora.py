@@ -7,7 +7,7 @@ import opassay as oa
 from benchmarks import peers
 from benchmarks.rows import Row
 from opassay.runners.function import flatten_outputs
-from tests.corpus import kernel_corpus
+from tests.corpus import kernel_corpus, more_kernels
 
 
 def peer_flags(entry):
@@ -48,3 +48,4 @@ def score(title, entries):
 
 def measure():
     yield from score("Kernel corpus", kernel_corpus.ENTRIES)
+    yield from score("Second kernel corpus", more_kernels.ENTRIES)

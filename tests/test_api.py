@@ -133,7 +133,8 @@ def by_item(x):
 
 
 def by_numpy(x):
-    return torch.from_numpy(x.numpy() / np.abs(x.numpy()).max())
+    with np.errstate(all="ignore"):
+        return torch.from_numpy(x.numpy() / np.abs(x.numpy()).max())
 
 
 def by_writes(x):
@@ -259,3 +260,77 @@ def test_public_names_load_lazily():
     prelude = f"import sys; sys.path[:] = {sys.path!r}; "
     assert subprocess.check_output([sys.executable, "-c", prelude + program], text=True) == "set()\n"
     assert all(getattr(oa, name).__name__ == name for name in oa.__all__)
+
+
+@pytest.mark.parametrize("k", [3, 7, 14, 15, 30, 56])
+def test_a_rounded_constant_is_no_bias(k):
+    assert oa.check(lambda x: x * (1 / k), lambda x: x / k, randn(64, 128), repeats=0).status == "pass"
+
+
+def test_a_reference_passes_against_itself_on_any_strides():
+    def distances(x):
+        return torch.cdist(x, x)
+
+    assert oa.check(distances, distances, randn(64, 128), repeats=0).status == "pass"
+
+
+def naive_softplus(x):
+    return x.exp().log1p()
+
+
+def test_given_nans_and_masked_rows_do_not_blind_the_regimes():
+    x = randn(8, 32)
+    x[0, 0] = torch.nan
+    assert failure(oa.check(naive_softplus, F.softplus, x)).evidence["fault"] == "new_nonfinite"
+    x[0] = -torch.inf
+    assert oa.check(lambda x: x.exp() / x.exp().sum(-1, True), lambda x: x.softmax(-1), x).status == "fail"
+    assert oa.check(torch.cos, torch.sin, x * torch.nan, domains={0: "fixed"}).status == "inconclusive"
+
+
+def test_an_assertion_on_ordinary_values_is_a_failure():
+    def guarded(x):
+        y = naive_softplus(x)
+        assert y.isfinite().all()
+        return y
+
+    assert failure(oa.check(guarded, F.softplus, randn(8, 32))).evidence["fault"] == "exception"
+
+
+def test_the_finite_domain_plants_no_nan():
+    x = randn(8, 32)
+    assert oa.check(lambda x: x.fmax(x * 0).nan_to_num(), F.relu, x).status == "fail"
+    assert oa.check(lambda x: x.fmax(x * 0).nan_to_num(), F.relu, x, domains={0: "finite"}).status == "pass"
+
+
+def test_tied_indices_may_swap_and_may_not_repeat():
+    def first_match(x):
+        return (x[:, None] == x.topk(8).values[..., None]).int().argmax(-1)
+
+    x = randn(64, 128, dtype=torch.bfloat16)
+    assert failure(oa.check(first_match, lambda x: x.topk(8).indices, x)).evidence["fault"] == "repeat"
+
+
+def test_keys_are_compared():
+    assert "(p: tensor)" in failure(oa.check(lambda x: {"p": -x}, lambda x: {"a": -x}, randn(4))).message
+
+
+def test_a_write_between_the_elements_of_a_strided_input():
+    def scribbles(x):
+        if x.storage_offset():
+            x.as_strided((1,), (1,), 0).fill_(7)
+        return -x
+
+    assert failure(oa.check(scribbles, torch.neg, randn(8, 32))).evidence["fault"] == "mutation"
+
+
+def test_autograd_as_the_reference():
+    def reference(x, upstream):
+        return torch.autograd.grad(F.silu(x.requires_grad_()), x, upstream)
+
+    def backward(x, upstream, factor=1):
+        s = x.sigmoid()
+        return upstream * s * (1 + factor * x * (1 - s))
+
+    args = randn(8, 32), randn(8, 32, seed=1)
+    assert oa.check(backward, reference, *args, repeats=2).status == "pass"
+    assert oa.check(lambda *a: backward(*a, factor=1.001), reference, *args).status == "fail"

@@ -43,3 +43,11 @@ def test_one_bad_row_fails(row):
     actual = np.ones((100, 2))
     actual[50] = row
     assert check_precision({"y": actual}, {"y": torch.ones(100, 2).double()}, FP16, 0.999).status == "fail"
+
+
+def test_scale_counts_and_a_row_that_only_underflows_does_not():
+    truth = torch.ones(100, 2).double()
+    truth[50] = 1e-9
+    rounded = truth.half().numpy()
+    assert check_precision({"y": rounded}, {"y": truth}, FP16, 0.999).status == "pass"
+    assert "0.5 times as large" in check_precision({"y": rounded / 2}, {"y": truth}, FP16, 0.999).message

@@ -1,4 +1,5 @@
 import shlex
+from pathlib import Path
 
 import pytest
 
@@ -84,3 +85,19 @@ def test_nothing_checked_is_exit_2(cli, tmp_path, content, options, text):
     result = cli("run", tmp_path / "some-cases.py", *options)
     assert result.exit_code == 2
     assert text in result.output
+
+
+def test_cases_that_share_a_name_all_run(cli, tmp_path):
+    (tmp_path / "looped.py").write_text(
+        "import torch, opassay as oa\n"
+        "for kernel in (torch.cos, torch.sin):\n"
+        "    @oa.case(kernel, inputs=lambda: (torch.randn(8),))\n"
+        "    def sine(x): return x.sin()\n"
+    )
+    result = cli("run", tmp_path / "looped.py")
+    assert "FAIL  sine  cos" in result.output and "PASS  sine_2  sin" in result.output
+
+
+def test_the_examples_pass(cli):
+    result = cli("run", Path(__file__).parents[2] / "examples", "--strict")
+    assert result.exit_code == 0, result.output

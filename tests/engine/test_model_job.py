@@ -109,3 +109,38 @@ def test_the_finding_says_what_onnx_reference_computed(backend, onnx_file):
     finding = check(onnx_file("g (float[5, 3, 3] x) => (float[5] y) { y = Det(x) }"), backend("onnxruntime"))[0]
     assert finding.status == "pass"
     assert "onnx.reference computed the truth of Det" in str(finding)
+
+
+def test_an_fp16_side_branch_does_not_loosen_an_fp32_output(backend, onnx_file):
+    text = """g (float[4, 64] x) => (float[4, 64] y, float16[4, 64] side) {
+        y = MatMul(x, w)  h = Cast<to = 10>(x)  side = Tanh(h) }"""
+    original = onnx_file(text.replace("float16", "float").replace("to = 10", "to = 1"), "original.onnx", w=WEIGHTS)
+    assert check(onnx_file(text, w=WEIGHTS), backend("torch"), against=original)[0].status == "pass"
+    assert check(onnx_file(text, w=WEIGHTS * 1.0005), backend("torch"), against=original)[0].status == "fail"
+
+
+def test_no_finite_number_is_no_pass(backend, onnx_file):
+    path = onnx_file("g (float[8] x) => (float[8] y) { y = Sqrt(x) }")
+    findings = check(path, backend("torch"), {"x": np.full(8, -2, np.float32)}, dtype="fp16")
+    assert [f.status for f in findings] == ["inconclusive", "inconclusive"]
+    path = onnx_file("g (float[8] x) => (float[8] y) { y = Mul(x, x) }")
+    findings = check(path, backend("torch"), {"x": np.full(8, 999, np.float32)}, dtype="fp16")
+    assert [f.status for f in findings] == ["inconclusive", "fail"]
+
+
+def test_a_shape_that_hangs_on_a_near_tie_is_inconclusive(backend, onnx_file):
+    path = onnx_file("g (float[3] x) => (int64[1, n] y) <float k = {1}> { m = Greater(x, k)  y = NonZero(m) }")
+    assert check(path, backend("torch"), {"x": np.float32([0, 1.0002, 2])}, dtype="fp16")[0].status == "inconclusive"
+
+
+def test_a_branch_that_never_ran_is_noted(backend, onnx_file):
+    path = onnx_file(STRUCTURES["if"].replace("K", "0.5"), w=WEIGHTS)
+    assert "only one branch" in str(check(path, backend("torch"))[0])
+
+
+def test_openvino_gets_functions_inlined_and_links_resolved(backend, onnx_file, tmp_path):
+    path = onnx_file(STRUCTURES["function"].replace("K", "0.5"), opsets=OPSETS, w=WEIGHTS)
+    onnx.save(onnx.load(path), path, save_as_external_data=True, location="weights")
+    (tmp_path / "weights").rename(tmp_path / "blob")
+    (tmp_path / "weights").symlink_to(tmp_path / "blob")
+    assert check(path, backend("openvino"))[0].status == "pass"

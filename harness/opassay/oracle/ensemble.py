@@ -137,8 +137,11 @@ class Ensemble:
             own = [widen(v.lanes[lane]) if v.lanes else arg for v, arg in zip(operands, args, strict=True)]
             for i, doubt in doubts.items():
                 own[i] = torch.addcmul(own[i], doubt, self._draw(doubt.shape, own[i]), value=self.gain)
-            results = _follow(step, own, args, truths)
-            self.reshaped |= results is truths
+            results = _attempt(step, own, truths)
+            if results is None:  # A near tie changed a size or an index, so the lane borrows the truth's.
+                self.reshaped = True
+                own = [x if is_inexact(x) else arg for x, arg in zip(own, args, strict=True)]
+                results = _attempt(step, own, truths) or truths
             if not inherited:  # A nudge out of the domain, such as acos(1 + ulp), is no honest result.
                 results = [torch.where(y.isnan(), truth, y) for y, truth in zip(results, truths, strict=True)]
             lanes.append(results)
@@ -195,20 +198,15 @@ def _finite(scale: Tensor) -> Tensor:
     return scale.nan_to_num(0.0, 0.0, 0.0)
 
 
-def _follow(step: Step, own: list[Tensor], args: list[Tensor], truths: list[Tensor]) -> Sequence[Tensor]:
-    """Run a lane. If a near tie changed a size or an index so that it cannot follow, it borrows the truth's."""
-    for borrow in (False, True):
-        if borrow:
-            own = [x if is_inexact(x) else arg for x, arg in zip(own, args, strict=True)]
-        try:
-            results = step.run(*own)
-        except (RuntimeError, IndexError, ValueError) as error:
-            if is_out_of_memory(error):
-                raise
-            continue
-        if all(y.shape == truth.shape for y, truth in zip(results, truths, strict=True)):
-            return results
-    return truths
+def _attempt(step: Step, operands: list[Tensor], truths: list[Tensor]) -> Sequence[Tensor] | None:
+    """A lane's results, unless it cannot take the step or gets other shapes than the truth."""
+    try:
+        results = step.run(*operands)
+    except (RuntimeError, IndexError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
+        return None
+    return results if all(y.shape == truth.shape for y, truth in zip(results, truths, strict=True)) else None
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -142,6 +142,8 @@ def _positions(seed: int, x: Tensor, count: int) -> Tensor:
 
 def _outliers(seed: int, x: Tensor) -> Tensor:
     x.view(-1)[_positions(seed, x, 1 + x.numel() // 500)] *= 100
+    # The very last element is the likeliest to be left out, so it is made the largest.
+    x.view(-1)[-1] = x[x.abs() < 1e30].abs().max() * 1.25 if (x.abs() < 1e30).any() else 1.0
     return x
 
 

@@ -15,7 +15,7 @@ from opassay.oracle.noise import Site, Term
 from opassay.oracle.steps import Kind
 
 RELATIVE = of_site(noise.approximate)
-# Runtimes evaluate these with polynomials, or as log(1 + e**x) and e**x - 1, whose error does not shrink
+# Runtimes evaluate these with polynomials, or as e**x - 1, whose error does not shrink
 # with the result.
 ABSOLUTE = of_site(noise.absolute)
 GATED = of_site(noise.gated)
@@ -106,12 +106,15 @@ _register(
     {
         **{name: getattr(torch, name.lower()) for name in ("Sin", "Cos", "Asin", "Acos", "Atan", "Log", "Erf")},
         **{name: getattr(torch, name.lower()) for name in ("Sinh", "Tanh", "Asinh", "Acosh", "Atanh", "Sigmoid")},
-        "Softplus": _softplus,
     },
     Kind.COMPUTES,
     noise=ABSOLUTE,
 )
-_register({"HardSwish": F.hardswish, "Mish": lambda x: x * _softplus(x).tanh()}, Kind.COMPUTES, noise=GATED)
+_register(
+    {"Softplus": _softplus, "HardSwish": F.hardswish, "Mish": lambda x: x * _softplus(x).tanh()},
+    Kind.COMPUTES,
+    noise=GATED,
+)
 
 operator("LeakyRelu")(lambda node, x: torch.where(x < 0, x * node["alpha"], x))
 operator("Elu", noise=ABSOLUTE)(lambda node, x: F.elu(x, node["alpha"]))
