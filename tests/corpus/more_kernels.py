@@ -462,26 +462,24 @@ op.ok(
 )
 op.bad("always", "fp32", "also scales small gradients up", lambda g, mx: g * (mx / (g.norm() + 1e-6)))
 
-for name, dt in kc.DTYPES.items():
-    torch.manual_seed(0)
-    mod = torch.nn.Sequential(
-        torch.nn.LayerNorm(32), torch.nn.Linear(32, 64), torch.nn.GELU(), torch.nn.Linear(64, 32)
-    ).to(dt)
 
-    def mlp(x, act=F.gelu, P=None):
-        if P is None:
-            P = [p.detach().float() for p in mod.parameters()]
-        return act(F.layer_norm(x, (32,), P[0], P[1]) @ P[2].T + P[3]) @ P[4].T + P[5]
+def add_module(name, dtype):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        layers = torch.nn.LayerNorm(32), torch.nn.Linear(32, 64), torch.nn.GELU(), torch.nn.Linear(64, 32)
+    module = torch.nn.Sequential(*layers).to(dtype)
+    p = [parameter.detach().float() for parameter in module.parameters()]
 
-    op = Op("module", mod, (16, 32))
+    def mlp(x, act=F.gelu):
+        return act(F.layer_norm(x, (32,), p[0], p[1]) @ p[2].T + p[3]) @ p[4].T + p[5]
+
+    def other_gelu(h):
+        return F.gelu(h, approximate="tanh") if name == "fp32" else h * (1.702 * h).sigmoid()
+
+    op = Op("module", module, (16, 32))
     op.ok("fused", name, "float32 inside", fused(mlp))
-    op.bad(
-        "act",
-        name,
-        "other Gelu",
-        fused(
-            lambda x, mlp=mlp, name=name: mlp(
-                x, (lambda h: F.gelu(h, approximate="tanh")) if name == "fp32" else lambda h: h * (1.702 * h).sigmoid()
-            )
-        ),
-    )
+    op.bad("act", name, "other Gelu", fused(lambda x: mlp(x, other_gelu)))
+
+
+for name, dtype in kc.DTYPES.items():
+    add_module(name, dtype)
