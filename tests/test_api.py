@@ -334,3 +334,16 @@ def test_autograd_as_the_reference():
     args = randn(8, 32), randn(8, 32, seed=1)
     assert oa.check(backward, reference, *args, repeats=2).status == "pass"
     assert oa.check(lambda *a: backward(*a, factor=1.001), reference, *args).status == "fail"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_other_honest_routes_to_softmax_and_rms_norm(dtype):
+    def by_log_sum_exp(x):
+        return (x.float() - x.float().logsumexp(-1, True)).exp().to(dtype)
+
+    def step_by_step(x):
+        return x * torch.rsqrt((x * x).mean(-1, True) + 1e-6)
+
+    x = randn(16, 300, dtype=dtype)
+    assert oa.check(by_log_sum_exp, lambda x: x.softmax(-1), x, repeats=0).status == "pass"
+    assert oa.check(step_by_step, lambda x: F.rms_norm(x, x.shape[-1:], eps=1e-6), x, repeats=0).status == "pass"

@@ -51,3 +51,9 @@ def test_scale_counts_and_a_row_that_only_underflows_does_not():
     rounded = truth.half().numpy()
     assert check_precision({"y": rounded}, {"y": truth}, FP16, 0.999).status == "pass"
     assert "0.5 times as large" in check_precision({"y": rounded / 2}, {"y": truth}, FP16, 0.999).message
+
+
+def test_an_overflow_that_moves_a_result_only_a_little_is_still_honest(backend, onnx_file):
+    text = RMS_NORM.replace("y = Div(x, r)", "n = Div(x, r)  y = Add(n, offset)")
+    path = onnx_file(text, offset=np.full(64, 300, np.float32))
+    assert check(path, backend("torch"), activations(300), dtype="fp16")[0].status != "fail"

@@ -10,7 +10,7 @@ from torch import Tensor
 from opassay.checks.answer import Answer
 from opassay.checks.describe import NO_POWER, describe_failure, measurements
 from opassay.checks.kernel_trial import Fault, Trial
-from opassay.checks.verdict import SPREADS, has_power, is_trivial
+from opassay.checks.verdict import BIAS_LIMIT, SPREADS, has_power, is_trivial
 from opassay.data.cases import Fixed, Function
 from opassay.data.errors import NoTruth, UsageError, brief
 from opassay.data.findings import Status
@@ -228,7 +228,7 @@ def _is_biased(trial: Trial) -> list[tuple[int, int]]:
 
 
 def _persistent_bias(subject: Subject, trial: Trial, outcome: Outcome) -> Fault | None:
-    """A bias too small to fail one trial fails if it survives every redrawing of the roundings."""
+    """A bias fails if it survives every redrawing of the roundings."""
     # A bias that the reference shares comes from a rounding that it asks for.
     suspects = [
         (i, way) for i, way in _is_biased(trial) if trial.reference_bias(i)[way] / trial.verdicts[i].bias[way] < 0.5
@@ -236,7 +236,7 @@ def _persistent_bias(subject: Subject, trial: Trial, outcome: Outcome) -> Fault 
     if not suspects:
         return None
     outputs = [output.clone() for output in outcome.outputs]
-    history = [trial]
+    history, redrawn = [trial], any(a.free for a in subject.signature.arguments)
     for tensors in regimes.redraws(_working_set(subject), _REDRAWS):
         try:
             again = subject.trial(trial.regime, tensors)
@@ -249,10 +249,13 @@ def _persistent_bias(subject: Subject, trial: Trial, outcome: Outcome) -> Fault 
         history.append(again)
     for i, way in sorted(suspects, key=lambda suspect: -abs(trial.verdicts[suspect[0]].bias[suspect[1]])):
         biases = [t.verdicts[i].bias[way] for t in history]
-        limit = _BIAS_LIMIT + SPREADS * trial.budgets[i].bias_spread / len(biases) ** 0.5
+        spread = SPREADS * trial.budgets[i].bias_spread
+        limit = _BIAS_LIMIT + spread / len(biases) ** 0.5 if redrawn else BIAS_LIMIT + spread
         score = abs(sum(biases)) / len(biases) / limit
         if score > 1 and min(biases) * max(biases) > 0:
-            verdict = replace(trial.verdicts[i], fault="bias", score=score)
+            verdict = replace(
+                trial.verdicts[i], fault="bias", score=score, scores=trial.verdicts[i].scores | {"bias": score}
+            )
             return Fault(*describe_failure(verdict, outputs[i], trial.budgets[i], subject.names[i]))
     return None
 

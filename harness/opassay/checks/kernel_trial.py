@@ -105,6 +105,9 @@ class Trial:
         return self._verdict(self.native()[index], self.budgets[index]).bias
 
     def _verdict(self, output: Tensor, budget: Budget) -> Verdict:
+        # One rounding can be shared by a whole row, or by everything when the values are few. So no single trial
+        # fails on its mean error: that takes several, with the roundings drawn again.
+        budget = replace(budget, bias_spread=math.inf)
         if self.regime.family != "given" and self.regime.planted is None and not math.isfinite(budget.truth.sum()):
             # Where the reference leaves its domain in an invented regime, the candidate may do as it likes.
             nans = budget.truth.isnan()

@@ -78,14 +78,17 @@ class _Tally:
         self.lanes = 0
         self.lost: Tensor | None = None  # how many plain lanes were not finite
         self.furthest: Tensor | None = None  # over loud lanes
+        self.spilled: Tensor | None = None  # of the lane that overflows and is otherwise plain
         self.broke: Tensor | None = None
         self.probes: list[Tensor] = []
         self.distinct = self.truth.dtype is torch.int64 and self.truth.ndim > 1 and not repeated(self.truth).any()
         # An odd stride visits every column of the usual even widths.
         self.stride = (self.truth.numel() // _PROBES) | 1
 
-    def add(self, lanes: Sequence[Tensor], count: int, loud: bool) -> None:
-        self.lanes += 0 if loud else count
+    def add(self, lanes: Sequence[Tensor], count: int, gain: float, overflows: bool) -> None:
+        """Lanes that are loud or may overflow show what can happen. Only the others show what is usual."""
+        usual = gain == 1 and not overflows
+        self.lanes += count if usual else 0
         for lane in map(real, lanes):
             self.distinct = self.distinct and not repeated(lane).any()
             error = deviation(lane, self.truth)
@@ -93,15 +96,17 @@ class _Tally:
                 alike = (lane == self.truth) | (lane.isnan() & self.truth.isnan())
                 broke = ~error.isfinite() & ~alike
                 self.broke = broke if self.broke is None else self.broke | broke
-                if not loud:
+                if usual:
                     self.lost = broke.int() if self.lost is None else self.lost + broke
                 error.nan_to_num_(0.0, 0.0, 0.0)
-            if loud:
-                error.abs_()
-                self.furthest = error if self.furthest is None else torch.maximum(self.furthest, error)
-            else:
+            if usual:
                 self.squares.addcmul_(error, error)
                 self.probes.append(error.flatten()[:: self.stride].clone())
+                continue
+            error.abs_()
+            self.furthest = error if self.furthest is None else torch.maximum(self.furthest, error)
+            if gain == 1:
+                self.spilled = error
 
     def budget(self) -> Budget:
         sigma = (self.squares / max(self.lanes, 1)).sqrt_()
@@ -111,7 +116,11 @@ class _Tally:
         jumps = None
         if self.furthest is not None:
             jumps = self.furthest > _JUMP * sigma
-            sigma = torch.where(jumps, self.furthest / 2, sigma)
+            if self.spilled is not None:
+                jumps |= self.spilled > _JUMP / LOUD_GAIN * sigma
+            sigma = torch.where(jumps, torch.maximum(sigma, self.furthest / 2), sigma)
+            # A smaller jump cannot be told from loud noise, but the peak limit, near 10 sigma, must still admit it.
+            pooled = torch.maximum(pooled, self.furthest / 10)
         if self.lost is not None:
             sigma = sigma.masked_fill(self.lost * 2 > self.lanes, math.inf)
         budget = Budget(self.truth, self.format, sigma, torch.maximum(pooled, sigma), self.broke, jumps, self.distinct)
@@ -153,6 +162,7 @@ class Oracle:
         self._tallies: list[_Tally] | None = None
         self._budgets: list[Budget] | None = None
         self._plain = self._loud = 0
+        self._overflowed = False
         self.forked = False
         """Whether a near tie decides a branch, so that an honest result may be anything."""
         self.reshaped = False
@@ -161,7 +171,7 @@ class Oracle:
     def budgets(self) -> list[Budget]:
         """The budgets so far. Before any lanes they allow the rounding of the outputs alone."""
         if self._tallies is None:
-            self._run(0, 1.0)
+            self._run(0)
         if self._budgets is None:
             self._budgets = [tally.budget() for tally in self._tallies or []]
         return self._budgets
@@ -174,18 +184,22 @@ class Oracle:
 
     def _reach(self, plain: int, loud: int) -> list[Budget]:
         while self._plain < plain:
-            self._plain += self._run(min(self._batch, plain - self._plain), 1.0)
+            self._plain += self._run(min(self._batch, plain - self._plain))
         while self._loud < loud:
-            self._loud += self._run(min(self._batch, loud - self._loud), LOUD_GAIN)
+            self._loud += self._run(min(self._batch, loud - self._loud), LOUD_GAIN, overflows=True)
+        if self._overflowed:
+            self._run(1, overflows=True)
+            self._overflowed = False
         return self.budgets()
 
-    def _run(self, lanes: int, gain: float) -> int:
-        ensemble = Ensemble(lanes, self._seed * 1000 + self._plain + self._loud, gain, self._narrow)
+    def _run(self, lanes: int, gain: float = 1.0, overflows: bool = False) -> int:
+        ensemble = Ensemble(lanes, self._seed * 1000 + self._plain + self._loud, gain, self._narrow, overflows)
         outputs = self._evaluate(ensemble)
         if self._tallies is None:
             self._tallies = [_Tally(value.truth, fmt and coarsest(fmt, self._narrow)) for value, fmt in outputs]
         for tally, (value, _) in zip(self._tallies, outputs, strict=True):
-            tally.add(value.lanes, lanes, gain > 1)
+            tally.add(value.lanes, lanes, gain, overflows)
+        self._overflowed |= ensemble.overflowed
         self.forked |= ensemble.forked
         self.reshaped |= ensemble.reshaped
         self._budgets = None

@@ -43,8 +43,11 @@ def _pool(device: torch.device) -> Tensor:
 class Ensemble:
     """An `Arithmetic`. With `gain` above 1 the noise is exaggerated, to find near ties and near overflow."""
 
-    def __init__(self, lanes: int = 0, seed: int = 0, gain: float = 1.0, narrow: Format | None = None) -> None:
-        self.count, self.gain, self.narrow = lanes, gain, narrow
+    def __init__(
+        self, lanes: int = 0, seed: int = 0, gain: float = 1.0, narrow: Format | None = None, overflows: bool = False
+    ) -> None:
+        self.count, self.gain, self.narrow, self.overflows = lanes, gain, narrow, overflows
+        self.overflowed = False
         self.forked = False
         """Whether some lane would have taken another branch than the truth."""
         self.reshaped = False
@@ -171,8 +174,9 @@ class Ensemble:
         for term in shared:
             y.add_((term.scale * self._draw(term.shared or (), y)).reshape(y.shape), alpha=self.gain)
         # An honest implementation may overflow where the program's own format does, or may be wider there.
-        if self.gain > 1 and lane % 2 == 0 and not y.is_complex():
-            y = torch.where(y.abs() > fmt.largest, y * math.inf, y)
+        if self.overflows and lane % 2 == 0 and not y.is_complex() and (beyond := y.abs() > fmt.largest).any():
+            y = torch.where(beyond, y * math.inf, y)
+            self.overflowed = True
         return y
 
     def _draw(self, shape: Sequence[int], like: Tensor) -> Tensor:

@@ -140,10 +140,12 @@ def addend(site: Site, bias: Tensor) -> Term:
 
 
 def softmax(site: Site, x: Tensor, dim: int, log: bool) -> list[Term]:
-    shifted = x - x.amax(dim, keepdim=True)
+    top = x.amax(dim, keepdim=True)
+    shifted = x - top
     weights = shifted.exp()
     total = weights.sum(dim, keepdim=True)
-    common = sum_error(weights, [dim], site.unit) / total + site.inner
+    # A kernel may subtract the row's log-sum-exp, which is rounded at the size of the largest logit.
+    common = torch.hypot(sum_error(weights, [dim], site.unit) / total + site.inner, top * site.unit)
     own = (shifted.square() * site.inner**2 + (site.inner + APPROXIMATION * site.unit) ** 2).sqrt()
     if log:
         return [Term(common.expand_as(x), total.shape), Term((shifted.abs() + total.log()) * site.inner)]
