@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from opassay.checks.kernel import Options
+from opassay.checks.kernel_subject import Options
 from opassay.data.cases import Fixed, Function, name_of
 from opassay.data.errors import UsageError
 from opassay.data.findings import Result, Status

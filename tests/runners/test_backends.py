@@ -72,10 +72,10 @@ def test_onnxruntime_profile_shows_fallback(backend):
     product = {"provider": cuda, "op_name": "MatMul", "output_type_shape": [{"float": [64, 64]}]}
     shape = {"provider": cpu, "op_name": "Concat", "output_type_shape": [{"int64": [4]}]}
     stray = product | {"provider": cpu, "op_name": "Det"}
-    assert placement_of([product, shape], cuda, "fp32").fallback is None
-    assert "1 of 3 nodes fell back to the CPU (Det)" in placement_of([product, shape, stray], cuda, "fp32").fallback
+    assert placement_of([product, shape], cuda).fallback is None
+    assert "1 of 3 nodes fell back to the CPU (Det)" in placement_of([product, shape, stray], cuda).fallback
     with pytest.raises(Refusal, match="took none"):
-        placement_of([stray, shape], cuda, "fp32")
+        placement_of([stray, shape], cuda)
 
 
 def test_openvino_does_not_pass_float64_that_it_computes_in_float32(backend, onnx_file):

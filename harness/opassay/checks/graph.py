@@ -9,8 +9,9 @@ from opassay.checks.describe import NO_POWER, describe_failure, measurements
 from opassay.checks.verdict import CLEAR_PASS, has_power, is_trivial, judge, unjudged
 from opassay.data.binding import Spec
 from opassay.data.findings import Status
-from opassay.oracle.budget import Budget, Oracle, PerOutput, real
+from opassay.oracle.budget import Budget, real
 from opassay.oracle.graph.types import to_tensor
+from opassay.oracle.sampling import Oracle, PerOutput
 
 
 def wrong_shape(outputs: Mapping[str, np.ndarray], specs: Sequence[Spec], budgets: Sequence[Budget]) -> str | None:

@@ -1,115 +1,27 @@
 """Accuracy of a torch callable: every regime, and the calling contract."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from opassay.checks.answer import Answer
-from opassay.checks.describe import NO_POWER, describe_failure, measurements
+from opassay.checks.describe import NO_POWER, measurements
+from opassay.checks.kernel_bias import persistent_bias, suspected_biases
+from opassay.checks.kernel_subject import Subject, crashed, working_set
 from opassay.checks.kernel_trial import Fault, Trial
-from opassay.checks.verdict import BIAS_LIMIT, SPREADS, has_power, is_trivial
-from opassay.data.cases import Fixed, Function
-from opassay.data.errors import NoTruth, UsageError, brief
+from opassay.checks.verdict import has_power, is_trivial
+from opassay.data.errors import UsageError, brief
 from opassay.data.findings import Status
 from opassay.oracle.kernel import layouts, regimes
-from opassay.oracle.kernel.reference import Reference, same_bits
-from opassay.oracle.kernel.regimes import FAMILIES, Argument, Regime
-from opassay.runners.function import Outcome, Signature, call, flatten_outputs, private_copy
+from opassay.oracle.kernel.reference import same_bits
+from opassay.oracle.kernel.regimes import FAMILIES, Regime
 
-# Truncation shifts the mean by half an ulp, which is 0.4 to 0.9 sigma. Honest kernels stay under 0.15 once the
-# roundings are drawn again, since a shared error, such as that of a row's sum, then changes sign.
-_BIAS_LIMIT = 0.25
-_REDRAWS = 7
 # These say "I do not take that", which is no wrong answer.
 _REFUSALS = (AssertionError, NotImplementedError, TypeError, ValueError)
 _REFUSAL_TEXT = re.compile(r"(must|to) be (\w+ )?contiguous|(requires?|expect\w*|supports?) (\w+ )?contiguous", re.I)
-
-
-@dataclass(frozen=True)
-class Options:
-    domains: Mapping[int, str] = field(default_factory=dict)
-    budget: Fixed | None = None
-    seed: int = 0
-    regimes: Sequence[str] | None = None
-    """Names or families; None for all."""
-
-
-class Subject:
-    """A candidate and its reference, ready to be tried on any arguments."""
-
-    def __init__(self, candidate: Function, reference: Function, args: Sequence[Any], options: Options) -> None:
-        self.options, self._candidate = options, candidate
-        self.signature = Signature(args, options.domains)
-        arguments = self.signature.arguments
-        tensors = [a.tensor for a in arguments]
-
-        def flat(*xs: Tensor) -> list[Tensor]:
-            return flatten_outputs(reference(*self.signature.args(xs))) + [xs[i].detach() for i in self._in_place]
-
-        try:
-            first = call(reference, self.signature, [x.contiguous() for x in tensors])
-            # What the reference writes into its arguments is part of its result.
-            self._in_place, self._layout, self._flat = first.mutated, first.layout, flat
-            self.reference = Reference(flat, tensors, [a.free for a in arguments], options.seed)
-        except (NoTruth, UsageError):
-            raise
-        except Exception as error:
-            raise UsageError(
-                f"The reference raised {type(error).__name__} on the given arguments: {brief(error)}. "
-                "Make it run before checking a candidate against it."
-            ) from error
-        count = len(first.outputs)
-        self.names = ["the output"] if count == 1 else [f"output {i}" for i in range(count)]
-        self.names += [f"{arguments[i].name} after the call" for i in self._in_place]
-        if not self.names:
-            raise UsageError("The reference returns nothing and changes no argument. Return its result.")
-        self.given = self.trial(regimes.given(arguments), tensors)
-
-    def trial(self, regime: Regime, tensors: list[Tensor]) -> Trial:
-        expectation = self.reference.expect(tensors)
-
-        def native() -> list[Tensor]:
-            try:
-                return self._flat(*map(private_copy, tensors))
-            except Exception:  # It does not take these strides.
-                return expectation.eager
-
-        return Trial(regime, tensors, expectation, self.names, self.options.budget, native)
-
-    def prepare(self, regime: Regime) -> Trial | None:
-        """None if the reference rejects the regime, or breaks down in it."""
-        if regime.family == "given":
-            return self.given
-        nans = any(bool(budget.truth.isnan().any()) for budget in self.given.expectation.oracle.budgets())
-        for make in regime.attempts:
-            try:
-                trial = self.trial(regime, make())
-                if len(trial.expectation.eager) == len(self.names) and not trial.reference_breaks_down(nans):
-                    return trial
-            except Exception:  # Any objection means that these arguments are outside its domain.
-                continue
-        return None
-
-    def run(self, tensors: Sequence[Tensor]) -> Outcome:
-        outcome = call(self._candidate, self.signature, tensors)
-        outputs = outcome.outputs + [outcome.arguments[i] for i in self._in_place]
-        return replace(outcome, outputs=outputs, mutated=[i for i in outcome.mutated if i not in self._in_place])
-
-    def fault_in(self, trial: Trial, outcome: Outcome) -> Fault | None:
-        if outcome.mutated:
-            name = self.signature.arguments[outcome.mutated[0]].name
-            return Fault(f"The candidate changes its input {name}; the reference does not.", {"fault": "mutation"})
-        if outcome.layout != self._layout:
-            got, want = (", ".join(layout) for layout in (outcome.layout, self._layout))
-            return Fault(f"The candidate returns ({got}), and the reference ({want}).", {"fault": "outputs"})
-        return trial.fault_in(outcome.outputs)
-
-
-def crashed(error: Exception) -> Fault:
-    return Fault(f"The candidate raised {type(error).__name__}: {brief(error)}.", {"fault": "exception"})
 
 
 def check_accuracy(subject: Subject) -> Answer:
@@ -137,8 +49,9 @@ def check_accuracy(subject: Subject) -> Answer:
             return _failure(subject, trial, Fault(message, {"fault": "reused_output"}))
         fault = subject.fault_in(trial, outcome)
         if fault is None and regime.family == "given" and subject.options.budget is None:
-            fault = _persistent_bias(subject, trial, outcome)
-            outcome = subject.run(trial.tensors) if fault is None and _is_biased(trial) else outcome
+            fault = persistent_bias(subject, trial, outcome)
+            if fault is None and suspected_biases(trial):  # The calls in between may have reused the output.
+                outcome = subject.run(trial.tensors)
         if fault:
             return _failure(subject, trial, fault)
         judged.append(regime.name)
@@ -175,7 +88,7 @@ def _conclusion(
 
 def _chosen(subject: Subject) -> Iterator[Regime]:
     options, arguments = subject.options, subject.signature.arguments
-    small = _working_set(subject)
+    small = working_set(subject)
     fewer = small is not arguments
     small = regimes.without_nans(small)
     every = [
@@ -193,19 +106,6 @@ def _chosen(subject: Subject) -> Iterator[Regime]:
     yield from (regime for regime in every if regime.name in wanted or regime.family in wanted)
 
 
-def _working_set(subject: Subject) -> Sequence[Argument]:
-    """Large arguments are judged in full as given, and with fewer rows in the other regimes."""
-    for arguments in layouts.working_sets(subject.signature.arguments):
-        tensors = [a.tensor for a in arguments]
-        try:
-            subject.reference.expect(tensors)
-            subject.run(tensors)
-        except Exception:  # One of the two needs its full size.
-            continue
-        return arguments
-    return subject.signature.arguments
-
-
 def _noting_size(regime: Regime, fewer: bool) -> Regime:
     return replace(regime, means=f"{regime.means}, on fewer rows") if fewer else regime
 
@@ -215,49 +115,6 @@ def _is_refusal(error: Exception, regime: Regime) -> bool:
     if regime.family not in ("strides", "shape") and regime.planted is None:
         return False
     return not regime.must_accept or isinstance(error, _REFUSALS) or bool(_REFUSAL_TEXT.search(str(error)))
-
-
-def _is_biased(trial: Trial) -> list[tuple[int, int]]:
-    """The outputs, and the direction (away from zero, or upward), in which the mean error stands out."""
-    return [
-        (i, way)
-        for i, (verdict, budget) in enumerate(zip(trial.verdicts, trial.budgets, strict=True))
-        for way, bias in enumerate(verdict.bias)
-        if abs(bias) > max(_BIAS_LIMIT, SPREADS / 2 * budget.bias_spread)
-    ]
-
-
-def _persistent_bias(subject: Subject, trial: Trial, outcome: Outcome) -> Fault | None:
-    """A bias fails if it survives every redrawing of the roundings."""
-    # A bias that the reference shares comes from a rounding that it asks for.
-    suspects = [
-        (i, way) for i, way in _is_biased(trial) if trial.reference_bias(i)[way] / trial.verdicts[i].bias[way] < 0.5
-    ]
-    if not suspects:
-        return None
-    outputs = [output.clone() for output in outcome.outputs]
-    history, redrawn = [trial], any(a.free for a in subject.signature.arguments)
-    for tensors in regimes.redraws(_working_set(subject), _REDRAWS):
-        try:
-            again = subject.trial(trial.regime, tensors)
-            again.expectation.oracle.first_look()
-            again.fault_in(subject.run(tensors).outputs)
-        except Exception:  # Rescaled arguments are not accepted, so the suspicion cannot be confirmed.
-            return None
-        if len(again.verdicts) != len(trial.verdicts):
-            return None
-        history.append(again)
-    for i, way in sorted(suspects, key=lambda suspect: -abs(trial.verdicts[suspect[0]].bias[suspect[1]])):
-        biases = [t.verdicts[i].bias[way] for t in history]
-        spread = SPREADS * trial.budgets[i].bias_spread
-        limit = _BIAS_LIMIT + spread / len(biases) ** 0.5 if redrawn else BIAS_LIMIT + spread
-        score = abs(sum(biases)) / len(biases) / limit
-        if score > 1 and min(biases) * max(biases) > 0:
-            verdict = replace(
-                trial.verdicts[i], fault="bias", score=score, scores=trial.verdicts[i].scores | {"bias": score}
-            )
-            return Fault(*describe_failure(verdict, outputs[i], trial.budgets[i], subject.names[i]))
-    return None
 
 
 def _regime_evidence(regime: Regime) -> dict[str, Any]:

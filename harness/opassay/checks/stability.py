@@ -1,7 +1,7 @@
 """Stability of a torch callable: the same call, many times."""
 
 from opassay.checks.answer import Answer
-from opassay.checks.kernel import Subject, crashed
+from opassay.checks.kernel_subject import Subject, crashed
 from opassay.checks.kernel_trial import Fault
 from opassay.data.findings import Status
 from opassay.oracle.kernel.reference import same_bits

@@ -4,10 +4,9 @@ import math
 import re
 from collections.abc import Sequence
 
-import psutil
-
 from opassay.data.binding import Spec
 from opassay.data.errors import UsageError
+from opassay.data.memory import free_bytes
 
 Shape = tuple[int, ...]
 
@@ -65,7 +64,7 @@ def resolve_shapes(specs: Sequence[Spec], given: dict[str, Shape], notes: list[s
         notes.append(f"free dimensions were set to {', '.join(guessed)}; choose others with --shape")
     for name, shape in shapes.items():
         # The array, its float64 truth, and at least two noisy copies.
-        need, room = 32 * math.prod(max(size, 1) for size in shape), psutil.virtual_memory().available
+        need, room = 32 * math.prod(max(size, 1) for size in shape), free_bytes()
         if need > room:
             raise UsageError(
                 f"Input '{name}' of shape {list(shape)} needs about {need / 2**30:,.0f} GiB of memory to judge, and "

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from opassay.checks.answer import Answer
-from opassay.checks.kernel import Options, Subject, check_accuracy
+from opassay.checks.kernel import check_accuracy
+from opassay.checks.kernel_subject import Options, Subject
 from opassay.checks.kernel_trial import dtype_name
 from opassay.checks.stability import check_stability
 from opassay.data.cases import Function

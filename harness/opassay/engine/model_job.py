@@ -15,12 +15,12 @@ from opassay.data.errors import NoTruth, UsageError
 from opassay.data.findings import Finding, Status, gravest
 from opassay.data.model_file import Model, invalidity
 from opassay.engine.request import Feeds, Request
-from opassay.oracle.budget import Oracle, PerOutput
 from opassay.oracle.formats import BY_NAME, FP32, Format
 from opassay.oracle.graph.emulation import Rounding, emulate
 from opassay.oracle.graph.interpreter import CannotRun, Coverage, UnknownOperator
 from opassay.oracle.graph.narrowing import narrow_model, output_formats, own_format
 from opassay.oracle.graph.truth import Progress, graph_oracle, require_room, silent
+from opassay.oracle.sampling import Oracle, PerOutput
 from opassay.runners.backends import Backend
 from opassay.runners.child import Breakdown
 from opassay.runners.protocol import Build, Placement, Refusal
@@ -243,7 +243,7 @@ class _Job:
         notes = list(answer.evidence.get("notes", []))
         if len(answers) > 1 and not results.trouble:
             notes.append(f"this is the worst of {len(answers)} sets of inputs, number {index + 1}")
-        if check == "accuracy":
+        if check == "accuracy" and status is not Status.ERROR:
             notes += self.request.notes
             notes += self.coverage.notes(status is Status.FAIL)
             if self.narrowed and self.request.original:

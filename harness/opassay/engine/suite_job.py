@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from opassay.checks.kernel import Options
+from opassay.checks.kernel_subject import Options
 from opassay.data.binding import bind_inputs
 from opassay.data.cases import DTYPES, GraphCase, KernelCase
 from opassay.data.errors import UsageError, brief

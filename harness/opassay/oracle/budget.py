@@ -1,27 +1,19 @@
 """The budget: the truth, and how far from it honest implementations land, per element."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import psutil
 import torch
 from torch import Tensor
 
-from opassay.oracle.ensemble import Ensemble, Value
-from opassay.oracle.formats import Format, coarsest, widen
+from opassay.oracle.formats import Format, widen
 
-Evaluate = Callable[[Ensemble], Sequence[tuple[Value, Format | None]]]
-
-# A first look settles most passes. No failure is reported before the full count, at which an element's
-# noise is underestimated by half once in 10,000 times.
-FIRST_LANES, ALL_LANES = 6, 24
 # Loud lanes carry five times the noise. That one of 16 crosses a tie within 2 sigma is all but certain.
 LOUD_LANES, LOUD_GAIN = 16, 5.0
 # In smooth code the furthest loud lane lands near 2 sigma times the gain. Beyond 4 there is a jump.
 _JUMP = 4.0 * LOUD_GAIN
 _PROBES = 1 << 15
-_BATCH = 8
 
 
 @dataclass(frozen=True)
@@ -69,7 +61,7 @@ def deviation(x: Tensor, truth: Tensor) -> Tensor:
     return torch.where(rough.abs() < 2.0**62, (x.long() - truth.long()).double(), rough)
 
 
-class _Tally:
+class Tally:
     """What the lanes of one output have shown so far."""
 
     def __init__(self, truth: Tensor, fmt: Format | None) -> None:
@@ -148,83 +140,3 @@ class _Tally:
             for signed in (z, z * truth[live].double().sign()):
                 bias = max(bias, float(signed.mean(1).square().mean().sqrt()))
         return replace(budget, rms_spread=rms, bias_spread=bias)
-
-
-class Oracle:
-    """Budgets for the outputs of one function on one set of inputs, made more exact on demand."""
-
-    def __init__(self, evaluate: Evaluate, width: int = 0, seed: int = 0, narrow: Format | None = None) -> None:
-        """`width` is the bytes that one lane needs at its widest. `narrow` stands in for fp32."""
-        self._evaluate, self._seed, self._narrow = evaluate, seed, narrow
-        # The truth and the noise models take about four lanes' room, and half the memory stays free.
-        room = psutil.virtual_memory().available // 2 // max(width, 1) - 4
-        self._batch = max(1, min(_BATCH, room))
-        self._tallies: list[_Tally] | None = None
-        self._budgets: list[Budget] | None = None
-        self._plain = self._loud = 0
-        self._overflowed = False
-        self.forked = False
-        """Whether a near tie decides a branch, so that an honest result may be anything."""
-        self.reshaped = False
-        """Whether a near tie decides a shape."""
-
-    def budgets(self) -> list[Budget]:
-        """The budgets so far. Before any lanes they allow the rounding of the outputs alone."""
-        if self._tallies is None:
-            self._run(0)
-        if self._budgets is None:
-            self._budgets = [tally.budget() for tally in self._tallies or []]
-        return self._budgets
-
-    def first_look(self) -> list[Budget]:
-        return self._reach(FIRST_LANES, 0)
-
-    def full(self) -> list[Budget]:
-        return self._reach(ALL_LANES, LOUD_LANES)
-
-    def _reach(self, plain: int, loud: int) -> list[Budget]:
-        while self._plain < plain:
-            self._plain += self._run(min(self._batch, plain - self._plain))
-        while self._loud < loud:
-            self._loud += self._run(min(self._batch, loud - self._loud), LOUD_GAIN, overflows=True)
-        if self._overflowed:
-            self._run(1, overflows=True)
-            self._overflowed = False
-        return self.budgets()
-
-    def _run(self, lanes: int, gain: float = 1.0, overflows: bool = False) -> int:
-        ensemble = Ensemble(lanes, self._seed * 1000 + self._plain + self._loud, gain, self._narrow, overflows)
-        outputs = self._evaluate(ensemble)
-        if self._tallies is None:
-            self._tallies = [_Tally(value.truth, fmt and coarsest(fmt, self._narrow)) for value, fmt in outputs]
-        for tally, (value, _) in zip(self._tallies, outputs, strict=True):
-            tally.add(value.lanes, lanes, gain, overflows)
-        self._overflowed |= ensemble.overflowed
-        self.forked |= ensemble.forked
-        self.reshaped |= ensemble.reshaped
-        self._budgets = None
-        return lanes
-
-
-class PerOutput:
-    """An oracle that takes each output's budget from an oracle of its own."""
-
-    def __init__(self, oracles: Sequence[Oracle]) -> None:
-        self._oracles = oracles
-
-    def budgets(self) -> list[Budget]:
-        return [oracle.budgets()[i] for i, oracle in enumerate(self._oracles)]
-
-    def first_look(self) -> list[Budget]:
-        return [oracle.first_look()[i] for i, oracle in enumerate(self._oracles)]
-
-    def full(self) -> list[Budget]:
-        return [oracle.full()[i] for i, oracle in enumerate(self._oracles)]
-
-    @property
-    def forked(self) -> bool:
-        return any(oracle.forked for oracle in self._oracles)
-
-    @property
-    def reshaped(self) -> bool:
-        return any(oracle.reshaped for oracle in self._oracles)

@@ -30,9 +30,8 @@ _UNSUPPORTED = re.compile(r"NOT_IMPLEMENTED|not (implemented|supported)|unsuppor
 class OnnxRuntime:
     def __init__(self, build: Build) -> None:
         self._build, self._provider = build, _provider_named(build.provider)
-        # Only the profile says which provider ran each node, and in which type.
-        self._profiled = self._provider != _CPU or build.dtype in ("fp16", "bf16")
-        self._scratch = tempfile.TemporaryDirectory(prefix="opassay-") if self._profiled else None
+        # Only the profile says which provider ran each node.
+        self._scratch = tempfile.TemporaryDirectory(prefix="opassay-") if self._provider != _CPU else None
         try:
             self._session = self._open(optimise=True)
         except Exception as error:
@@ -69,38 +68,31 @@ class OnnxRuntime:
         return [_array(value) for value in values]
 
     def placement(self) -> Placement:
-        device = self._provider.removesuffix("ExecutionProvider").lower()
-        if not self._profiled:
-            return Placement(device)
+        if self._provider == _CPU:
+            dtype = self._build.dtype
+            widened = f"onnxruntime's CPU provider computes {dtype} graphs mostly in fp32"
+            return Placement("cpu", widened=widened if dtype in ("fp16", "bf16") else None)
         events = json.loads(Path(self._session.end_profiling()).read_bytes())
         nodes = list({e["name"]: e["args"] for e in events if "provider" in e.get("args", {})}.values())
-        return placement_of(nodes, self._provider, self._build.dtype)
+        return placement_of(nodes, self._provider)
 
 
-def placement_of(nodes: list[dict[str, Any]], provider: str, dtype: str) -> Placement:
+def placement_of(nodes: list[dict[str, Any]], provider: str) -> Placement:
     """`nodes` are the profile's records of the executed nodes."""
-    device = provider.removesuffix("ExecutionProvider").lower()
 
-    def floats(node: dict[str, Any], least: int) -> list[str]:
+    def works(node: dict[str, Any]) -> bool:
         outputs = [pair for entry in node.get("output_type_shape", []) for pair in entry.items()]
-        return [kind for kind, shape in outputs if kind != "int64" and kind != "bool" and math.prod(shape) > least]
+        return any(kind not in ("int64", "bool") and math.prod(shape) > _SHAPE_SIZED for kind, shape in outputs)
 
     strays = [node for node in nodes if node["provider"] != provider]
     if nodes and len(strays) == len(nodes):
         raise Refusal(
             f"{provider} took none of the model's nodes, and the CPU ran them all. Choose another --provider."
         )
-    fallback = widened = None
-    if working := [node["op_name"] for node in strays if floats(node, _SHAPE_SIZED)]:
+    fallback = None
+    if working := [node["op_name"] for node in strays if works(node)]:
         fallback = f"{len(working)} of {len(nodes)} nodes fell back to the CPU ({', '.join(sorted(set(working)))})"
-    computing = [kinds for node in nodes if node["op_name"] != "Cast" and (kinds := floats(node, 0))]
-    wide = sum("float" in kinds for kinds in computing)
-    # The CPU provider widens inside its 16-bit kernels too, where the profile cannot see it.
-    if dtype in ("fp16", "bf16") and provider == _CPU:
-        widened = (
-            f"onnxruntime's CPU provider computes {dtype} graphs mostly in fp32 ({wide} of {len(computing)} nodes)"
-        )
-    return Placement(device, fallback, widened)
+    return Placement(provider.removesuffix("ExecutionProvider").lower(), fallback)
 
 
 def _provider_named(name: str | None) -> str:

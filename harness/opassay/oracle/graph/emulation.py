@@ -29,7 +29,8 @@ class Rounding:
     def argument(self, tensor: Tensor, fmt: Format | None) -> Tensor:
         return tensor.to(self.device)
 
-    constant = argument
+    def constant(self, tensor: Tensor, fmt: Format | None) -> Tensor:
+        return self.argument(tensor, fmt)
 
     def peek(self, value: Tensor) -> Tensor:
         return value

@@ -12,6 +12,7 @@ from opassay.data.errors import NoTruth, UsageError
 from opassay.data.model_file import Model
 from opassay.oracle.formats import Format, widen
 from opassay.oracle.graph.control import Typed
+from opassay.oracle.graph.emulation import Rounding
 from opassay.oracle.graph.interpreter import Interpreter
 from opassay.oracle.graph.types import element_of, to_tensor
 from opassay.oracle.steps import Step
@@ -20,22 +21,15 @@ from opassay.oracle.steps import Step
 _SMALL = 64
 
 
-class _Shapes:
+class _Shapes(Rounding):
     """An `Arithmetic` on torch's meta device, which counts the elements that are alive at once."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.alive = self.peak = 0
 
     def argument(self, tensor: Tensor, fmt: Format | None) -> Tensor:
         return tensor if tensor.numel() <= _SMALL else tensor.to("meta")
-
-    constant = argument
-
-    def peek(self, value: Tensor) -> Tensor:
-        return value
-
-    def branch(self, value: Tensor) -> int:
-        return int(value.item())
 
     def apply(self, step: Step, operands: Sequence[Tensor]) -> list[Tensor]:
         operands = list(map(widen, operands))

@@ -3,16 +3,16 @@
 from collections.abc import Callable, Mapping
 
 import numpy as np
-import psutil
 
 from opassay.data.errors import UsageError
+from opassay.data.memory import free_bytes
 from opassay.data.model_file import Model
-from opassay.oracle.budget import Oracle
 from opassay.oracle.ensemble import Ensemble, Value
 from opassay.oracle.formats import Format
 from opassay.oracle.graph.interpreter import Coverage, Interpreter
 from opassay.oracle.graph.sizing import widest
 from opassay.oracle.graph.types import FORMATS
+from opassay.oracle.sampling import Oracle
 
 Progress = Callable[[str, float | None], None]
 """Told what is being done, and the share of it that is complete if that is known."""
@@ -31,7 +31,7 @@ def silent(activity: str, share: float | None) -> None:
 def require_room(model: Model, feeds: Mapping[str, np.ndarray]) -> int:
     """The bytes that one lane needs. Raises `UsageError` at once if the machine does not have them."""
     width = widest(model, feeds) if sum(x.size for x in feeds.values()) > _SURELY_SMALL else 0
-    need, free = width * _LEAST_COPIES, psutil.virtual_memory().available
+    need, free = width * _LEAST_COPIES, free_bytes()
     if need > free:
         shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in feeds.items())
         raise UsageError(

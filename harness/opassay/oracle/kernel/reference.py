@@ -13,11 +13,11 @@ from torch.utils._pytree import tree_map
 
 from opassay.data.errors import NoTruth, brief
 from opassay.oracle import noise
-from opassay.oracle.budget import Evaluate, Oracle
 from opassay.oracle.ensemble import Ensemble, Value
 from opassay.oracle.formats import FP32, Format, format_of, is_inexact, wide_dtype, widen
 from opassay.oracle.kernel.lowering import lower
 from opassay.oracle.kernel.recording import Flat, Recording, eager_operators, record, replay, tensors_of
+from opassay.oracle.sampling import Evaluate, Oracle
 from opassay.oracle.steps import Step
 
 # Tensors alive at once in a typical reference, to size the batches of lanes.
