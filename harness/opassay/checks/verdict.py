@@ -7,6 +7,7 @@ judged: the peak finds a few bad elements, the RMS finds many slightly bad ones,
 import math
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from opassay.data.cases import Fixed
@@ -93,7 +94,8 @@ def has_power(budget: Budget, fixed: Fixed | None = None) -> bool:
     """Whether a plainly wrong output, all zeros, would fail. Matching the truth's NaNs proves nothing."""
     if fixed is None and int(budget.sigma.isinf().sum()) * 2 > budget.sigma.numel():
         return False
-    zeros = budget.truth.masked_fill(budget.truth.isfinite(), 0)
+    truth = budget.truth
+    zeros = truth.masked_fill(truth.isfinite(), 0) if truth.is_floating_point() else torch.zeros_like(truth)
     return judge(zeros, replace(budget, distinct=False), fixed).fault is not None
 
 

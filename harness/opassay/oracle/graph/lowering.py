@@ -24,6 +24,10 @@ _EXACT = frozenset({"BitCast", "Compress", "DepthToSpace", "EyeLike", "MaxUnpool
 _EXACT |= {"SpaceToDepth", "TensorScatter", "Unique"}
 
 
+# They only compare their inputs with thresholds or keys, so a raw input is not in doubt.
+_COMPARING = ("Binarizer", "LabelEncoder", "TreeEnsemble")
+
+
 def in_table(node: Node) -> bool:
     return not domain_of(node.proto) and node.proto.op_type in OPERATORS
 
@@ -51,7 +55,8 @@ def lower(node: Node, borrowed: set[str]) -> Step:
 
     if not in_table(node):
         exact = op_type in _EXACT or not any(formats)
-        return Step(label(node.proto), from_reference, formats, Kind.DECIDES if exact else Kind.COMPUTES, measured)
+        kind = Kind.DECIDES if exact else Kind.COMPUTES
+        return Step(label(node.proto), from_reference, formats, kind, measured, not op_type.startswith(_COMPARING))
 
     entry = OPERATORS[op_type]
 
