@@ -7,7 +7,6 @@ from opassay.oracle.graph.interpreter import Coverage
 from opassay.oracle.graph.truth import graph_oracle
 from tests.corpus import node_tests
 
-
 # Their expected values are stored to four decimals, or sample exactly between two pixels.
 UNFIT = ("averagepool_2d_ceil_last_window", "gridsample_bicubic", "roialign_aligned", "gridsample_volumetric_nearest")
 

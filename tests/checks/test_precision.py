@@ -57,3 +57,16 @@ def test_an_overflow_that_moves_a_result_only_a_little_is_still_honest(backend, 
     text = RMS_NORM.replace("y = Div(x, r)", "n = Div(x, r)  y = Add(n, offset)")
     path = onnx_file(text, offset=np.full(64, 300, np.float32))
     assert check(path, backend("torch"), activations(300), dtype="fp16")[0].status != "fail"
+
+
+def test_bf16_is_really_used_in_an_opset_that_lacks_it(backend, onnx_file):
+    text = "g (float[4, 64] x) => (float[4, 64] y) <float k = {1000}> { a = Mul(x, k)  y = Sin(a) }"
+    precision = check(onnx_file(text, opsets='"": 11'), backend("torch"), dtype="bf16")[1]
+    assert precision.status == "fail"
+
+
+def test_an_operator_that_stays_in_fp32_is_never_passed(backend, onnx_file):
+    text = "g (float[4, 64] x) => (float[4, 64] y) { y = Shrink(x) }"
+    findings = check(onnx_file(text), backend("torch"), dtype="bf16")
+    assert [finding.status for finding in findings] == ["inconclusive"] * 2
+    assert "Shrink could not be converted" in findings[1].message

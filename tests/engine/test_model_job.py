@@ -68,7 +68,7 @@ def test_a_bias_that_is_off_by_a_twentieth_of_a_percent(backend, tmp_path):
 
 def test_a_converted_model_is_judged_against_its_original(backend, tmp_path):
     original = HERE / "models/llama/model.onnx"
-    converted = narrow_model(load_model(original), FP16, tmp_path)
+    converted, _ = narrow_model(load_model(original), FP16, tmp_path)
     onnx.checker.check_model(converted.path, full_check=True)
     assert own_format(converted) is FP16
     findings = check(converted.path, backend("torch"), against=original)

@@ -77,9 +77,10 @@ class _Job:
             _require_same_interface(request)
         self.width = max(require_room(self.original, feeds) for feeds in request.iterations)
         self.subject = request.model
+        self.left_in_fp32: set[str] = set()
         if self.format is not own:
             progress(f"converting to {self.format.name}", None)
-            self.subject = narrow_model(request.model, self.format, folder)
+            self.subject, self.left_in_fp32 = narrow_model(request.model, self.format, folder)
         # Our own conversion is known exactly, so it is its own truth. Anyone else's is judged against the
         # original, with room for rounding any value to 16 bits in the outputs that it narrowed.
         foreign = bool(request.original or request.stored)
@@ -241,6 +242,10 @@ class _Job:
             key=lambda pair: pair[1].evidence.get("score", -pair[1].evidence.get("cosine", 0.0)),
         )
         notes = list(answer.evidence.get("notes", []))
+        if self.left_in_fp32 and status is Status.PASS and not self.request.stored:
+            operators = ", ".join(sorted(self.left_in_fp32))
+            message = f"{operators} could not be converted to {self.format.name}, so a pass would not cover them."
+            status, answer = Status.INCONCLUSIVE, replace(answer, message=message)
         if len(answers) > 1 and not results.trouble:
             notes.append(f"this is the worst of {len(answers)} sets of inputs, number {index + 1}")
         if check == "accuracy" and status is not Status.ERROR:

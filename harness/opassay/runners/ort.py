@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from opassay.data.errors import brief
-from opassay.runners.protocol import Build, Placement, Refusal
+from opassay.runners.protocol import Build, Placement, Refusal, declined
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is read at import.
 
@@ -38,7 +37,7 @@ class OnnxRuntime:
             try:
                 self._open(optimise=False)
             except Exception:
-                raise Refusal(f"onnxruntime cannot load the model: {brief(error)}.") from None
+                raise declined("onnxruntime cannot load the model", error) from None
             raise  # It takes the model, and its optimiser breaks it.
         if self._provider not in self._session.get_providers():
             raise Refusal(f"onnxruntime could not start {self._provider}, and fell back to the CPU. Check its drivers.")
@@ -63,7 +62,7 @@ class OnnxRuntime:
             values = self._session.run_with_ort_values(None, {name: _value(x) for name, x in feeds.items()})
         except Exception as error:
             if _UNSUPPORTED.search(str(error)):
-                raise Refusal(f"onnxruntime cannot run the model: {brief(error)}.") from None
+                raise declined("onnxruntime cannot run the model", error) from None
             raise
         return [_array(value) for value in values]
 

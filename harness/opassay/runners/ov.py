@@ -10,8 +10,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from opassay.data.errors import brief
-from opassay.runners.protocol import Build, Placement, Refusal
+from opassay.runners.protocol import Build, Placement, Refusal, declined
 
 # Importing OpenVINO's converter sends a usage event. It is not needed, and OpenVINO does without both.
 for _module in ("openvino_telemetry", "openvino.tools.ovc"):
@@ -35,7 +34,7 @@ class OpenVino:
         try:
             model = self._read(core, build.model)
         except Exception as error:
-            raise Refusal(f"OpenVINO cannot read the model: {brief(error)}.") from None
+            raise declined("OpenVINO cannot read the model", error) from None
         # Left alone, it picks bf16 where the processor has it, and quantises activations on the fly.
         wanted = {
             "INFERENCE_PRECISION_HINT": "f32" if build.dtype == "fp64" else _TYPES[build.dtype],
@@ -48,7 +47,7 @@ class OpenVino:
             )
         except RuntimeError as error:
             if _UNSUPPORTED.search(str(error)):
-                raise Refusal(f"OpenVINO cannot compile the model: {brief(error)}.") from None
+                raise declined("OpenVINO cannot compile the model", error) from None
             raise
         self._request = self._compiled.create_infer_request()
 

@@ -7,6 +7,8 @@ from typing import Protocol
 
 import numpy as np
 
+from opassay.data.errors import brief
+
 
 @dataclass(frozen=True)
 class Build:
@@ -30,6 +32,10 @@ class Placement:
 
 class Refusal(Exception):
     """The backend cannot take this model or device. That is no wrong answer."""
+
+
+def declined(what: str, error: Exception) -> Refusal:
+    return Refusal(f"{what}: {brief(error)}. Try another --provider, or --backend torch.")
 
 
 class Runner(Protocol):

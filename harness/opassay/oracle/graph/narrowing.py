@@ -2,6 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import BinaryIO
@@ -9,10 +10,11 @@ from typing import BinaryIO
 import numpy as np
 import onnx
 import onnx.inliner
+import onnx.version_converter
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from opassay.data.model_file import Model, graphs_of, reads
-from opassay.oracle.formats import FP32, Format, coarsest
+from opassay.oracle.formats import BF16, FP32, Format, coarsest
 from opassay.oracle.graph.control import CONTROL
 from opassay.oracle.graph.node import domain_of, parameter, schema_of
 from opassay.oracle.graph.ops import OPERATORS
@@ -20,6 +22,8 @@ from opassay.oracle.graph.types import ELEMENT_OF, FORMATS, numpy_dtype, type_na
 from opassay.oracle.steps import Kind
 
 _FLOAT = TensorProto.FLOAT
+# The first opset in which convolutions, pooling and most functions take bfloat16.
+_BF16_OPSET = 22
 # Shape inference reads the values of small tensors, such as axes. Weights need only their shapes.
 _INLINE_ELEMENTS = 1024
 # They hold or carry a value without computing on it.
@@ -53,16 +57,23 @@ def own_format(model: Model) -> Format:
     return coarsest(*output_formats(model).values()) or FP32
 
 
-def narrow_model(model: Model, fmt: Format, folder: Path) -> Model:
-    """Write `model` to `folder`, with every node in `fmt` that ONNX allows. Inputs and outputs keep their types."""
+def narrow_model(model: Model, fmt: Format, folder: Path) -> tuple[Model, set[str]]:
+    """Write `model` to `folder`, with every node in `fmt` that ONNX allows. Inputs and outputs keep their types.
+
+    Also gives the operators that a 16-bit device would narrow, and that had to stay in fp32.
+    """
     proto = _typed_skeleton(model.proto)
+    if fmt is BF16 and any(not domain_of(entry) and entry.version < _BF16_OPSET for entry in proto.opset_import):
+        with suppress(RuntimeError, onnx.version_converter.ConvertError):  # What cannot be narrowed is reported.
+            proto = _typed_skeleton(onnx.version_converter.convert_version(proto, _BF16_OPSET))
     proto.ir_version = max(proto.ir_version, 4)  # Before that, every initializer had to be an input too.
     originals = {tensor.name: tensor for tensor in model.proto.graph.initializer}
     with (folder / "weights.bin").open("wb") as weights:
-        _Narrowing(model, originals, proto, fmt, weights).convert(proto.graph, {})
+        narrowing = _Narrowing(model, originals, proto, fmt, weights)
+        narrowing.convert(proto.graph, {})
     path = folder / "model.onnx"
     onnx.save(proto, path)
-    return Model(path, proto)
+    return Model(path, proto), narrowing.left
 
 
 def _typed_skeleton(source: ModelProto) -> ModelProto:
@@ -109,6 +120,7 @@ class _Narrowing:
         self.element = ELEMENT_OF[fmt]
         self.opsets = {domain_of(entry): entry.version for entry in proto.opset_import}
         self.types = _element_types(proto)
+        self.left: set[str] = set()
         self.taken = set(self.types) | {n for g in graphs_of(proto.graph) for node in g.node for n in node.output}
 
     def convert(self, graph: GraphProto, outer: MutableMapping[str, str]) -> None:
@@ -160,7 +172,10 @@ class _Narrowing:
     def _plan(self, node: NodeProto) -> tuple[list[int], list[int]]:
         """The inputs and outputs of a node that become narrow."""
         schema = schema_of(node, self.opsets)
-        if schema is None or node.op_type in _PASSIVE or any(word in node.op_type for word in _LEFT_ALONE):
+        if node.op_type in _PASSIVE or any(word in node.op_type for word in _LEFT_ALONE):
+            return [], []
+        if schema is None:
+            self.left.add(node.op_type)
             return [], []
 
         def variables(names: list[str], parameters: Sequence[onnx.defs.OpSchema.FormalParameter]) -> dict[int, str]:
@@ -179,6 +194,11 @@ class _Narrowing:
             parameter(schema.outputs, i).type_str for i, n in enumerate(node.output) if n and not self.types.get(n)
         }
         chosen = set(inputs.values()) - unknown
+        first = self.types.get(node.input[0], 0) if node.input else None
+        entry = OPERATORS.get(node.op_type)
+        rounds = entry is None or entry.kind is Kind.COMPUTES  # An exact operator is the same in any type.
+        if rounds and not chosen and first in (0, _FLOAT) and "tensor(float16)" in schema.inputs[0].types:
+            self.left.add(node.op_type)
         return [i for i, v in inputs.items() if v in chosen], [i for i, v in outputs.items() if v in chosen]
 
     def _fresh(self, name: str) -> str:
