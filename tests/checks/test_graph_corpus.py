@@ -1,9 +1,19 @@
 import json
-from importlib.metadata import version
 
+import numpy as np
 import pytest
 
+from opassay.runners.protocol import Build
 from tests.corpus import graphs
+
+
+def reproduces(folder, runner):
+    """Whether the backend is as far from the stored answer as the label says. The verdict plays no part."""
+    ((got,),), _ = runner.execute(Build(folder / "model.onnx", "fp32", None), [dict(np.load(folder / "inputs.npz"))])
+    (expected,) = np.load(folder / "expected.npz").values()
+    if expected.dtype.kind != "f":
+        return not np.array_equal(got, expected)
+    return not np.abs(got - expected).max() < json.loads((folder / "case.json").read_text())["max_abs_error"] / 10
 
 
 @pytest.mark.parametrize(
@@ -11,8 +21,8 @@ from tests.corpus import graphs
 )
 def test_verdict_matches_label(backend, folder, name, guilty):
     runner = backend(name)
-    if guilty and version(name) != json.loads((folder / "case.json").read_text())["versions"][name]:
-        pytest.skip(f"the fault was labelled on another version of {name}")
+    if guilty and not reproduces(folder, runner):
+        pytest.skip(f"this version of {name} does not have the fault on this processor")
     finding = graphs.check_folder(folder, runner)[0]
     assert finding.status in (["fail"] if guilty else ["pass", "inconclusive"]), finding
 

@@ -19,7 +19,8 @@ def activations(size):
 def test_overflow_fails_precision_and_not_accuracy(backend, onnx_file, name):
     accuracy, precision = check(onnx_file(RMS_NORM), backend(name), activations(300), dtype="fp16")
     assert (precision.check, precision.status) == ("precision", "fail")
-    assert accuracy.status != "fail"
+    # On some processors OpenVINO answers a request for fp16 in bf16.
+    assert accuracy.status != "fail" or "computed in bf16" in accuracy.evidence["fallback"]
     assert "'square' (Mul) is the first to overflow" in str(precision)
 
 
