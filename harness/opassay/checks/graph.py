@@ -6,7 +6,7 @@ import numpy as np
 
 from opassay.checks.answer import Answer
 from opassay.checks.describe import NO_POWER, describe_failure, measurements
-from opassay.checks.verdict import CLEAR_PASS, has_power, is_trivial, judge, unjudged
+from opassay.checks.verdict import CLEAR_PASS, has_power, judge, powerless_output, unjudged
 from opassay.data.binding import Spec
 from opassay.data.findings import Status
 from opassay.oracle.budget import Budget, real
@@ -57,10 +57,8 @@ def check_accuracy(outputs: Mapping[str, np.ndarray], specs: Sequence[Spec], ora
             if 2 * count > tensor.numel():
                 return Answer(Status.INCONCLUSIVE, f"{share}, which leaves too few to judge.", evidence)
             notes.append(share)
-    powerful = list(map(has_power, budgets))
-    weak = [spec for spec, p, b in zip(specs, powerful, budgets, strict=True) if not (p or is_trivial(b))]
-    if weak or not any(powerful):
-        return Answer(Status.INCONCLUSIVE, NO_POWER.format(output=f"'{(weak or specs)[0].name}'"), evidence)
+    if (weak := powerless_output(list(map(has_power, budgets)), budgets)) is not None:
+        return Answer(Status.INCONCLUSIVE, NO_POWER.format(output=f"'{specs[weak].name}'"), evidence)
     message = f"Within budget ({verdicts[worst].score:.0%} used); largest error {rows[name]['max_abs']:.2g}"
     if coarsest := max(row["resolution"] for row in rows.values()):
         message += f"; a uniform relative error of {coarsest:.1g} would fail"

@@ -10,9 +10,9 @@ from torch import Tensor
 from opassay.checks.answer import Answer
 from opassay.checks.describe import NO_POWER, measurements
 from opassay.checks.kernel_bias import persistent_bias, suspected_biases
-from opassay.checks.kernel_subject import Subject, crashed, working_set
+from opassay.checks.kernel_subject import Subject, crashed
 from opassay.checks.kernel_trial import Fault, Trial
-from opassay.checks.verdict import has_power, is_trivial
+from opassay.checks.verdict import has_power, powerless_output
 from opassay.data.errors import UsageError, brief
 from opassay.data.findings import Status
 from opassay.oracle.kernel import layouts, regimes
@@ -76,11 +76,8 @@ def _conclusion(
     evidence = {"regimes": judged, "skipped": skipped, "notes": notes}
     if not judged:
         return Answer(Status.INCONCLUSIVE, "None of the chosen regimes could be tried.", evidence)
-    if not all(powerful):
-        zero = [is_trivial(budget) for budget in subject.given.expectation.oracle.budgets()]
-        weak = [name for name, p, z in zip(subject.names, powerful, zero, strict=True) if not (p or z)]
-        if weak or not any(powerful):
-            return Answer(Status.INCONCLUSIVE, NO_POWER.format(output=(weak or subject.names)[0]), evidence)
+    if (weak := powerless_output(powerful, subject.given.expectation.oracle.budgets())) is not None:
+        return Answer(Status.INCONCLUSIVE, NO_POWER.format(output=subject.names[weak]), evidence)
     count = f"{len(judged)} regimes" if len(judged) > 1 else "1 regime"
     kind = "budget" if subject.options.budget is None else "fixed tolerance"
     return Answer(Status.PASS, f"Within {kind} in {count}; the worst used {worst['score']:.0%}.", worst | evidence)
@@ -88,11 +85,11 @@ def _conclusion(
 
 def _chosen(subject: Subject) -> Iterator[Regime]:
     options, arguments = subject.options, subject.signature.arguments
-    small = working_set(subject)
+    small = subject.working_set
     fewer = small is not arguments
     small = regimes.without_nans(small)
     every = [
-        regimes.given(arguments),
+        subject.given.regime,
         *(_noting_size(r, fewer) for r in regimes.value_regimes(small, options.seed)),
         *(_noting_size(r, fewer) for r in layouts.stride_regimes(small)),
         *layouts.shape_regimes(small),

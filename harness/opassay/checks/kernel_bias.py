@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from opassay.checks.describe import describe_failure
-from opassay.checks.kernel_subject import Subject, working_set
+from opassay.checks.kernel_subject import Subject
 from opassay.checks.kernel_trial import Fault, Trial
 from opassay.checks.verdict import BIAS_LIMIT, SPREADS
 from opassay.oracle.kernel import regimes
@@ -37,7 +37,7 @@ def persistent_bias(subject: Subject, trial: Trial, outcome: Outcome) -> Fault |
         return None
     outputs = [output.clone() for output in outcome.outputs]
     history, redrawn = [trial], any(a.free for a in subject.signature.arguments)
-    for tensors in regimes.redraws(working_set(subject), _REDRAWS):
+    for tensors in regimes.redraws(subject.working_set, _REDRAWS):
         try:
             again = subject.trial(trial.regime, tensors)
             again.expectation.oracle.first_look()

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -55,6 +56,19 @@ class Subject:
             raise UsageError("The reference returns nothing and changes no argument. Return its result.")
         self.given = self.trial(regimes.given(arguments), tensors)
 
+    @cached_property
+    def working_set(self) -> Sequence[Argument]:
+        """Large arguments are judged in full as given, and with fewer rows in the other regimes."""
+        for arguments in layouts.working_sets(self.signature.arguments):
+            tensors = [a.tensor for a in arguments]
+            try:
+                self.reference.expect(tensors)
+                self.run(tensors)
+            except Exception:  # One of the two needs its full size.
+                continue
+            return arguments
+        return self.signature.arguments
+
     def trial(self, regime: Regime, tensors: list[Tensor]) -> Trial:
         expectation = self.reference.expect(tensors)
 
@@ -97,16 +111,3 @@ class Subject:
 
 def crashed(error: Exception) -> Fault:
     return Fault(f"The candidate raised {type(error).__name__}: {brief(error)}.", {"fault": "exception"})
-
-
-def working_set(subject: Subject) -> Sequence[Argument]:
-    """Large arguments are judged in full as given, and with fewer rows in the other regimes."""
-    for arguments in layouts.working_sets(subject.signature.arguments):
-        tensors = [a.tensor for a in arguments]
-        try:
-            subject.reference.expect(tensors)
-            subject.run(tensors)
-        except Exception:  # One of the two needs its full size.
-            continue
-        return arguments
-    return subject.signature.arguments

@@ -30,10 +30,6 @@ def row_cosines(actual: Tensor, truth: Tensor) -> Tensor:
     return torch.where(torch.maximum(*lengths) <= negligible, 1.0, cosines.nan_to_num(0.0)).flatten()
 
 
-def lowest_cosine(outputs: Mapping[str, np.ndarray], truths: Mapping[str, Tensor]) -> float:
-    return min((row["cosine"] for row in _rows(outputs, truths).values()), default=1.0)
-
-
 def _rows(outputs: Mapping[str, np.ndarray], truths: Mapping[str, Tensor]) -> dict[str, dict[str, Any]]:
     rows = {}
     for name, truth in truths.items():

@@ -5,6 +5,7 @@ judged: the peak finds a few bad elements, the RMS finds many slightly bad ones,
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -104,7 +105,13 @@ def unjudged(actual: Tensor, budget: Budget) -> int:
     return int((~real(actual).double().isfinite().to(budget.truth.device) & budget.truth.isfinite()).sum())
 
 
-def is_trivial(budget: Budget) -> bool:
+def powerless_output(powerful: Sequence[bool], budgets: Sequence[Budget]) -> int | None:
+    """The output that makes a check inconclusive, if any. A trivial one does so only when none has power."""
+    weak = (i for i, budget in enumerate(budgets) if not (powerful[i] or _is_trivial(budget)))
+    return next(weak, None if any(powerful) else 0)
+
+
+def _is_trivial(budget: Budget) -> bool:
     """An output that is empty or exactly zero: no sign of a weak budget, and no proof of anything."""
     return not budget.truth.any() and (not budget.sigma.numel() or float(budget.sigma.max()) < 1e-7)
 

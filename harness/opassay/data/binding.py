@@ -55,21 +55,26 @@ def bind_outputs(arrays: Arrays, specs: Sequence[Spec], source: str, notes: list
     bound = _by_name(arrays, specs, "output", source, notes)
     for spec in specs:
         array = bound[spec.name]
-        floats = ["float" in dtype.name for dtype in (array.dtype, spec.dtype)]
+        floats = are_floats(array.dtype, spec.dtype)
         converted = lossless(array, spec.dtype)
-        if converted is None and all(floats):
+        if converted is None and floats:
             converted = array.astype(np.float64)
-        if converted is None or (floats[1] and not floats[0]):
+        if converted is None or (are_floats(spec.dtype) and not floats):
             raise UsageError(
                 f"Output '{spec.name}' in {source} is {array.dtype}, and the model gives {spec.dtype}. "
                 "Save the runtime's outputs without converting them."
             )
         if array.dtype.name != spec.dtype.name:
-            narrower = all(floats) and array.itemsize < spec.dtype.itemsize
+            narrower = floats and array.itemsize < spec.dtype.itemsize
             advice = "; if the runtime computed in that precision, say so with --dtype" if narrower else ""
             notes.append(f"output '{spec.name}' was stored as {array.dtype.name}, not {spec.dtype}{advice}")
         bound[spec.name] = converted
     return bound
+
+
+def are_floats(*dtypes: np.dtype) -> bool:
+    """By name, since numpy does not count bfloat16 and fp8 among its floats."""
+    return all("float" in dtype.name for dtype in dtypes)
 
 
 def lossless(array: np.ndarray, dtype: np.dtype) -> np.ndarray | None:

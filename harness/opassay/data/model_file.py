@@ -97,20 +97,20 @@ def _external_tensors(graph: GraphProto) -> Iterator[TensorProto]:
 def graphs_of(graph: GraphProto) -> Iterator[GraphProto]:
     yield graph
     for node in graph.node:
-        for inner in _subgraphs(node):
+        for inner in subgraphs(node):
             yield from graphs_of(inner)
 
 
 def reads(node: NodeProto) -> Iterator[str]:
     """The names that a node uses, from inside its subgraphs too."""
     yield from node.input
-    for graph in _subgraphs(node):
+    for graph in subgraphs(node):
         yield from (output.name for output in graph.output)
         for inner in graph.node:
             yield from reads(inner)
 
 
-def _subgraphs(node: NodeProto) -> list[GraphProto]:
+def subgraphs(node: NodeProto) -> list[GraphProto]:
     return [a.g for a in node.attribute if a.type == AttributeProto.GRAPH and not a.ref_attr_name]
 
 
@@ -131,7 +131,7 @@ def _require_connected(graph: GraphProto, outer: set[str], path: Path) -> None:
         graph.ClearField("node")
         graph.node.extend(map(NodeProto.FromString, nodes))
     for node in graph.node:
-        for inner in _subgraphs(node):
+        for inner in subgraphs(node):
             _require_connected(inner, known | set(makers), path)
 
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from opassay.checks.answer import Answer
 from opassay.checks.graph import check_accuracy
-from opassay.checks.precision import MIN_COSINE, check_precision, lowest_cosine
-from opassay.data.binding import lossless
+from opassay.checks.precision import MIN_COSINE, check_precision
+from opassay.data.binding import are_floats, lossless
 from opassay.data.errors import NoTruth, UsageError
 from opassay.data.findings import Finding, Status, gravest
 from opassay.data.model_file import Model, invalidity
@@ -23,7 +23,7 @@ from opassay.oracle.graph.truth import Progress, graph_oracle, require_room, sil
 from opassay.oracle.sampling import Oracle, PerOutput
 from opassay.runners.backends import Backend
 from opassay.runners.child import Breakdown
-from opassay.runners.protocol import Build, Placement, Refusal
+from opassay.runners.protocol import Build, Placement, Refusal, device_name
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def _require_same_interface(request: Request) -> None:
     for feeds in request.iterations:
         for spec in request.model.inputs:
             x = feeds[spec.name]
-            floats = "float" in x.dtype.name and "float" in spec.dtype.name
+            floats = are_floats(x.dtype, spec.dtype)
             if not spec.accepts(x.shape) or not (floats or lossless(x, spec.dtype) is not None):
                 raise UsageError(
                     f"The model takes '{spec.name}' as {spec.dtype} {spec.declared}, and the original is given "
@@ -104,8 +104,7 @@ class _Job:
 
     def run(self, backend: Backend) -> _Results:
         provider = self.request.provider
-        device = (provider or "cpu").lower().removesuffix("executionprovider")
-        variant = {"backend": backend.name, "device": device, "dtype": self.format.name}
+        variant = {"backend": backend.name, "device": device_name(provider), "dtype": self.format.name}
         self.progress(f"running {backend.name}", None)
         try:
             build = Build(self.subject.path.absolute(), self.format.name, provider)
@@ -177,9 +176,7 @@ class _Job:
         specs = self.judged_by.outputs
         for spec in specs if self.request.original else ():
             got = outputs[spec.name].dtype
-            if got != spec.dtype and not (
-                spec.name in self.narrowed and "float" in got.name and "float" in spec.dtype.name
-            ):
+            if got != spec.dtype and not (spec.name in self.narrowed and are_floats(got, spec.dtype)):
                 return Answer(
                     Status.FAIL,
                     f"Output '{spec.name}' is {got}, and {spec.dtype} in the original.",
@@ -229,7 +226,8 @@ class _Job:
             return check_precision(results.outputs[i], truths, self.format, target, rounding.overflows)
         note = f"judged under faithful {self.format.name} rounding"
         if own is not None:
-            answer.evidence["backend_cosine"] = cosine = lowest_cosine(results.outputs[i], truths)
+            cosine = min((row["cosine"] for row in own.evidence["outputs"].values()), default=1.0)
+            answer.evidence["backend_cosine"] = cosine
             note += f"; {results.variant['backend']} computes wider here, and its own output scores {cosine:.6f}"
         answer.evidence["notes"].append(note)
         return replace(answer, evidence=answer.evidence | {"emulated": True})

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from opassay.runners.protocol import Build, Placement, Refusal, declined
+from opassay.runners.protocol import Build, Placement, Refusal, declined, device_name
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is read at import.
 
@@ -91,14 +91,13 @@ def placement_of(nodes: list[dict[str, Any]], provider: str) -> Placement:
     fallback = None
     if working := [node["op_name"] for node in strays if works(node)]:
         fallback = f"{len(working)} of {len(nodes)} nodes fell back to the CPU ({', '.join(sorted(set(working)))})"
-    return Placement(provider.removesuffix("ExecutionProvider").lower(), fallback)
+    return Placement(device_name(provider), fallback)
 
 
 def _provider_named(name: str | None) -> str:
     available = ort.get_available_providers()
-    wanted = (name or "cpu").lower().removesuffix("executionprovider")
     for provider in available:
-        if provider.lower().removesuffix("executionprovider") == wanted:
+        if device_name(provider) == device_name(name):
             return str(provider)
     raise Refusal(
         f"This onnxruntime has no provider '{name}'. Choose from {', '.join(available)}, "

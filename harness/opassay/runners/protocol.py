@@ -34,6 +34,11 @@ class Refusal(Exception):
     """The backend cannot take this model or device. That is no wrong answer."""
 
 
+def device_name(provider: str | None) -> str:
+    """A provider as findings name it: CUDAExecutionProvider is cuda."""
+    return (provider or "cpu").lower().removesuffix("executionprovider")
+
+
 def declined(what: str, error: Exception) -> Refusal:
     return Refusal(f"{what}: {brief(error)}. Try another --provider, or --backend torch.")
 

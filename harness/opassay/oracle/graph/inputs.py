@@ -7,10 +7,9 @@ import ml_dtypes
 import numpy as np
 from onnx import NodeProto, helper
 
-from opassay.data.binding import Spec
+from opassay.data.binding import Spec, are_floats
 from opassay.data.model_file import Model, graphs_of
-
-Shape = tuple[int, ...]
+from opassay.data.shapes import Shape
 
 # They pass a value on to its real consumer.
 _CARRIERS = {"Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
@@ -75,7 +74,7 @@ def _values(
         return mask
     if spec.dtype == np.bool_:
         return random.random(shape) < 0.5
-    if "float" in spec.dtype.name or spec.dtype.kind == "c":
+    if are_floats(spec.dtype) or spec.dtype.kind == "c":
         consumers = {node.op_type for node, position in uses if position == 0}
         if consumers & _NEED_UNIT:
             return random.uniform(0.05, 0.95, shape)

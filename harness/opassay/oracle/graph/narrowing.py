@@ -11,9 +11,9 @@ import numpy as np
 import onnx
 import onnx.inliner
 import onnx.version_converter
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from opassay.data.model_file import Model, graphs_of, reads
+from opassay.data.model_file import Model, graphs_of, reads, subgraphs
 from opassay.oracle.formats import BF16, FP32, Format, coarsest
 from opassay.oracle.graph.control import CONTROL
 from opassay.oracle.graph.node import domain_of, parameter, schema_of
@@ -41,7 +41,7 @@ def output_formats(model: Model) -> dict[str, Format | None]:
     types = _element_types(proto)
 
     def computed_in(node: NodeProto) -> Format | None:
-        inner = [computed_in(n) for a in node.attribute if a.type == AttributeProto.GRAPH for n in a.g.node]
+        inner = [computed_in(n) for graph in subgraphs(node) for n in graph.node]
         entry = OPERATORS.get(node.op_type)
         if node.op_type in _PASSIVE or node.op_type in CONTROL or (entry and entry.kind is Kind.MOVES):
             return coarsest(*inner)
@@ -143,9 +143,8 @@ class _Narrowing:
                     else:
                         nodes.append(_cast(name, twins[name], self.element))
                 node.input[i] = twins[name]
-            for attribute in node.attribute:
-                if attribute.type == AttributeProto.GRAPH:
-                    self.convert(attribute.g, twins)
+            for inner in subgraphs(node):
+                self.convert(inner, twins)
             nodes.append(node)
             for i in narrow_out:
                 name = node.output[i]
