@@ -1,3 +1,7 @@
-"""Kernels, one folder each. At present each folder holds its reference, and nothing is public."""
+"""RoPE, GLU and the fp8 scaled matmul, as torch custom operators for CPUs and GPUs."""
 
-__all__: list[str] = []
+from opassay_kernels.glu.op import glu
+from opassay_kernels.rope.op import rope
+from opassay_kernels.scaled_mm.op import scaled_mm
+
+__all__ = ["glu", "rope", "scaled_mm"]

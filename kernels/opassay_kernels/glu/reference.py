@@ -1,5 +1,6 @@
 """GLU, written as its formula."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -7,6 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 GPT_OSS_ALPHA, GPT_OSS_LIMIT = 1.702, 7.0
+# Gelu's tanh form is g * sigmoid(GELU_LINEAR * g + GELU_CUBIC * g**3).
+GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -17,13 +21,6 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def glu(x: Tensor, activation: str = "silu", gate: str = "first") -> Tensor:
     """Activate one half of the last axis and multiply it by the other. "gpt_oss" interleaves and clamps them."""
-    if activation not in (*_ACTIVATIONS, "gpt_oss") or gate not in ("first", "second"):
-        raise ValueError(
-            f"activation={activation!r}, gate={gate!r} is not known. "
-            f"Choose from {', '.join(_ACTIVATIONS)} or gpt_oss, and first or second."
-        )
-    if x.shape[-1] % 2:
-        raise ValueError(f"The last axis has {x.shape[-1]} elements, which cannot be halved. Make it even.")
     halves = (x[..., 0::2], x[..., 1::2]) if activation == "gpt_oss" else x.tensor_split(2, -1)
     g, up = halves if gate == "first" else halves[::-1]
     if activation != "gpt_oss":

@@ -5,26 +5,25 @@ from torch import Tensor
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, layout: str = "half", rotary_dim: int | None = None) -> Tensor:
-    """Rotate the first `rotary_dim` features of `x` in pairs: (a, b) becomes (a cos - b sin, b cos + a sin).
+    """Rotate the first `rotary_dim` features of `x` in pairs: (a, b) becomes (a cos - b sin, b cos + a sin)."""
+    width = x.shape[-1] if rotary_dim is None else rotary_dim
+    tables = (aligned(table, x) for table in (cos, sin))
+    (a, b), (cos_a, cos_b), (sin_a, sin_b) = (pairs(t, layout, width) for t in (x[..., :width], *tables))
+    rotated = joined(a * cos_a - b * sin_a, b * cos_b + a * sin_b, layout)
+    return torch.cat((rotated.to(x.dtype), x[..., width:]), -1)
 
-    "half" pairs feature i with i + rotary_dim / 2, and "interleaved" pairs neighbours. A table has either one
-    entry per pair, or one per feature.
-    """
-    width = rotary_dim or x.shape[-1]
-    if layout not in ("half", "interleaved"):
-        raise ValueError(f"The layout {layout!r} is not known. Choose 'half' or 'interleaved'.")
-    if width % 2 or width > x.shape[-1] or cos.shape[-1] not in (width, width // 2):
-        raise ValueError(
-            f"Cannot rotate {width} of {x.shape[-1]} features with tables {cos.shape[-1]} wide. "
-            "Rotate an even number, with tables of that width or half of it."
-        )
 
-    def pairs(t: Tensor) -> tuple[Tensor, Tensor]:
-        if t.shape[-1] < width:
-            return t, t
-        return (t[..., : width // 2], t[..., width // 2 :]) if layout == "half" else (t[..., 0::2], t[..., 1::2])
+def aligned(table: Tensor, x: Tensor) -> Tensor:
+    """A table `[B, L, R]` for `x` `[B, H, L, S]` has no axis of heads. Broadcasting would take its batch for one."""
+    return table.unsqueeze(1) if table.ndim == 3 and x.ndim == 4 else table
 
-    (a, b), (cos_a, cos_b), (sin_a, sin_b) = pairs(x[..., :width]), pairs(cos), pairs(sin)
-    first, second = a * cos_a - b * sin_a, b * cos_b + a * sin_b
-    rotated = torch.stack((first, second), -2 if layout == "half" else -1).flatten(-2)
-    return torch.cat((rotated, x[..., width:]), -1)
+
+def pairs(t: Tensor, layout: str, width: int) -> tuple[Tensor, Tensor]:
+    """The first and the second member of each pair. A half-width table serves both."""
+    if t.shape[-1] < width:
+        return t, t
+    return (t[..., : width // 2], t[..., width // 2 :]) if layout == "half" else (t[..., 0::2], t[..., 1::2])
+
+
+def joined(first: Tensor, second: Tensor, layout: str) -> Tensor:
+    return torch.stack((first, second), -2 if layout == "half" else -1).flatten(-2)

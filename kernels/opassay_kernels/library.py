@@ -1,0 +1,34 @@
+"""The `torch.ops.opassay` namespace, and what its operators have in common."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+_LIBRARY = torch.library.Library("opassay", "FRAGMENT")
+
+
+def define(schema: str, kernel: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Any:
+    """`torch.library.custom_op` would import torch._dynamo at the first call, which takes seconds."""
+    name = _LIBRARY.define(schema, tags=(torch.Tag.needs_exact_strides,))
+    for device in ("CPU", "CUDA"):
+        _LIBRARY.impl(name, kernel, device)
+    torch.library.register_fake(f"opassay::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.opassay, name).default
+
+
+def require_floats(**tensors: Tensor) -> None:
+    for name, x in tensors.items():
+        if x.dtype not in FLOATS:
+            raise ValueError(f"{name} is {x.dtype}. Cast it to float32, float16 or bfloat16.")
+        if not x.ndim:
+            raise ValueError(f"{name} is a scalar. Give it an axis of features.")
+
+
+def require_one_device(**tensors: Tensor | None) -> None:
+    if len({x.device for x in tensors.values() if x is not None}) > 1:
+        places = ", ".join(f"{name} on {x.device}" for name, x in tensors.items() if x is not None)
+        raise ValueError(f"The tensors are on several devices: {places}. Move them to one.")
