@@ -68,7 +68,6 @@ def check(
         case=name_of(candidate),
         variant=variant_of(args),
         repeats=repeats,
-        bitwise=False,
         replay=replay,
     )
 

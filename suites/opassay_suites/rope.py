@@ -1,117 +1,95 @@
-"""RoPE in the layouts of Llama, GPT-OSS, FLUX and GPT-J: in torch, and as ONNX graphs."""
+"""RoPE in the layouts of Llama, GPT-OSS, FLUX and GPT-J."""
 
-from collections.abc import Callable
 from functools import partial
 
-import numpy as np
-import onnx
 import torch
 from torch import Tensor
 
 import opassay as oa
-from opassay.data.cases import GraphCase
-from opassay_kernels.rope.reference import rope
+from opassay_kernels import rope
+from opassay_kernels.rope import op, reference
+from opassay_suites.candidates import for_triton
+from opassay_suites.faults import rope as faults
+from opassay_suites.inputs import FLOATS, frequencies, normal, rotation
 
-FLOATS = ["fp32", "fp16", "bf16"]
-TABLES = {1: "fixed", 2: "fixed"}
-BATCH, HEADS, LENGTH, WIDTH = 2, 3, 13, 64
-
-
-def arguments(layout: str, full: bool, rotary: int = WIDTH) -> tuple[Tensor, Tensor, Tensor]:
-    # Position 0 rotates nothing and hides every fault, so the positions start later.
-    angles = torch.outer(torch.arange(100.0, 100 + LENGTH), 10000.0 ** -(torch.arange(0, rotary, 2) / rotary))
-    if full:
-        angles = angles.repeat(1, 2) if layout == "half" else angles.repeat_interleave(2, -1)
-    x = torch.randn(BATCH, HEADS, LENGTH, WIDTH, generator=torch.Generator().manual_seed(0))
-    return x, angles.cos(), angles.sin()
+case = partial(oa.case, dtypes=FLOATS, gradients=True, domains={1: "fixed", 2: "fixed"})
 
 
-def by_complex_product(layout: str, rotary: int = WIDTH) -> Callable[..., Tensor]:
-    """The same rotation by another route: each pair is a complex number, multiplied in fp32."""
-
-    def complex_product(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        def members(t: Tensor) -> tuple[Tensor, ...]:
-            return t.unflatten(-1, (2, -1)).unbind(-2) if layout == "half" else t.unflatten(-1, (-1, 2)).unbind(-1)
-
-        cos, sin = (members(t)[0] if t.shape[-1] == rotary else t for t in (cos.float(), sin.float()))
-        z = torch.complex(*members(x[..., :rotary].float())) * torch.complex(cos, sin)
-        pairs = torch.stack((z.real, z.imag), -2 if layout == "half" else -1)
-        return torch.cat((pairs.flatten(-2).to(x.dtype), x[..., rotary:]), -1)
-
-    return complex_product
-
-
-@oa.case(by_complex_product("half"), dtypes=FLOATS, domains=TABLES, inputs=partial(arguments, "half", True))
+@case(
+    rope,
+    inputs={"odd": rotation((2, 3, 13, 42), "half", full=True)},
+    full_inputs={"llama3_8b": rotation((1, 32, 2048, 128), "half", full=True, base=500_000.0)},
+    faults=[faults.neighbours_paired, faults.flipped_sine, faults.swapped_tables, faults.first_batch_table],
+)
 def rope_llama(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return rope(x, cos, sin)
+    return reference.rope(x, cos, sin)
 
 
-@oa.case(by_complex_product("half"), dtypes=FLOATS, domains=TABLES, inputs=partial(arguments, "half", False))
+@case(
+    rope,
+    inputs={"odd": rotation((1, 3, 13, 64), "half", full=False)},
+    full_inputs={"gpt_oss_20b": rotation((1, 64, 2048, 64), "half", full=False, base=150_000.0)},
+    faults=[faults.swapped_split_outputs, faults.half_table_at_offset],
+)
 def rope_gpt_oss(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return rope(x, cos, sin)
+    return reference.rope(x, cos, sin)
 
 
-@oa.case(
-    by_complex_product("interleaved"),
-    dtypes=FLOATS,
-    domains=TABLES,
-    inputs=partial(arguments, "interleaved", True),
+@case(
+    partial(rope, layout="interleaved"),
+    inputs={"odd": rotation((1, 3, 7, 128), "interleaved", full=True, axes=faults.FLUX_AXES)},
+    full_inputs={
+        "flux1": rotation((1, 24, 4608, 128), "interleaved", full=True, axes=faults.FLUX_AXES),
+        "flux2_klein": rotation((1, 24, 1536, 128), "interleaved", full=True, axes=[32] * 4, base=2000.0),
+    },
+    keep_dtype=[1, 2],  # As in diffusers, the tables stay in fp32.
+    faults=[faults.halves_paired, faults.reordered_axes],
 )
 def rope_flux(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return rope(x, cos, sin, "interleaved")
+    return reference.rope(x, cos, sin, "interleaved")
+
+
+@case(
+    partial(rope, layout="interleaved", rotary_dim=64),
+    inputs={"odd": rotation((1, 3, 7, 107), "interleaved", full=False, axes=[64])},
+    full_inputs={"gptj_6b": rotation((1, 16, 2048, 256), "interleaved", full=False, axes=[64])},
+    faults=[faults.rotated_pass_through],
+)
+def rope_gptj(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return reference.rope(x, cos, sin, "interleaved", rotary_dim=64)
 
 
 @oa.case(
-    by_complex_product("interleaved", 16),
-    dtypes=FLOATS,
-    domains=TABLES,
-    inputs=partial(arguments, "interleaved", False, 16),
+    rope,
+    inputs=lambda: (normal(1, 2, 5, 8), normal(5, 8, seed=1), normal(5, 8, seed=2)),
+    gradients=True,
+    faults=[faults.folded_table],
 )
-def rope_gptj(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return rope(x, cos, sin, "interleaved", rotary_dim=16)
+def rope_free_tables(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Trained tables: their halves differ, and they have gradients."""
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat((-second, first), -1) * sin
 
 
-def graph(name: str, body: str, layout: str, full: bool, rotary: int = WIDTH) -> GraphCase:
-    shape, table = f"{BATCH}, {HEADS}, {LENGTH}, {WIDTH}", f"{LENGTH}, {rotary if full else rotary // 2}"
-    text = f"""<ir_version: 9, opset_import: ["": 20]>
-        {name} (float[{shape}] x, float[{table}] cos, float[{table}] sin) => (float[{shape}] y)
-        <int64[1] last = {{-1}}, int64[5] paired = {{0, 0, 0, -1, 2}}, int64[4] flat = {{0, 0, 0, -1}},
-         int64[2] lengths = {{{rotary}, {WIDTH - rotary}}}>
-        {{ {body} }}"""
-
-    def feeds() -> dict[str, np.ndarray]:
-        return {key: t.numpy() for key, t in zip(("x", "cos", "sin"), arguments(layout, full, rotary), strict=True)}
-
-    return GraphCase(name, partial(onnx.parser.parse_model, text), feeds)
+def fp32_tables(x: Tensor, positions: Tensor, rates: Tensor) -> Tensor:
+    angles = positions[:, None] * rates
+    return rope(x, angles.cos(), angles.sin())
 
 
-HALVES = "a, b = Split<axis = -1, num_outputs = 2>"
-BY_FULL_TABLE = "kept = Mul(x, cos)  moved = Mul(turned, sin)  y = Add(kept, moved)"
-BY_HALF_TABLE = """ac = Mul(a, {c})  bs = Mul(b, {s})  bc = Mul(b, {c})  as = Mul(a, {s})
-    first = Sub(ac, bs)  second = Add(bc, as)  {result} = Concat<axis = -1>(first, second)"""
-
-rope_llama_graph = graph(
-    "rope_llama_graph",
-    f"{HALVES}(x)  minus = Neg(b)  turned = Concat<axis = -1>(minus, a)  {BY_FULL_TABLE}",
-    "half",
-    True,
+@oa.case(
+    fp32_tables,
+    dtypes=["fp16", "bf16"],
+    inputs=lambda: (normal(1, 2, 32, 64), torch.arange(63, 2048, 64), frequencies(64).float()),
+    domains={2: "fixed"},
+    keep_dtype=[2],
+    faults=[faults.fp16_angles],
 )
-rope_gpt_oss_graph = graph(
-    "rope_gpt_oss_graph", f"{HALVES}(x)  {BY_HALF_TABLE.format(c='cos', s='sin', result='y')}", "half", False
-)
-rope_flux_graph = graph(
-    "rope_flux_graph",
-    f"""pairs = Reshape(x, paired)  {HALVES}(pairs)  minus = Neg(b)
-        swapped = Concat<axis = -1>(minus, a)  turned = Reshape(swapped, flat)  {BY_FULL_TABLE}""",
-    "interleaved",
-    True,
-)
-rope_gptj_graph = graph(
-    "rope_gptj_graph",
-    f"""rotary, rest = Split<axis = -1>(x, lengths)  pairs = Reshape(rotary, paired)  {HALVES}(pairs)
-        c = Unsqueeze(cos, last)  s = Unsqueeze(sin, last)  {BY_HALF_TABLE.format(c="c", s="s", result="turned")}
-        rotated = Reshape(turned, flat)  y = Concat<axis = -1>(rotated, rest)""",
-    "interleaved",
-    False,
-    rotary=16,
-)
+def rope_far_positions(x: Tensor, positions: Tensor, rates: Tensor) -> Tensor:
+    angles = positions[:, None] * rates
+    return reference.rope(x, angles.cos().to(x.dtype), angles.sin().to(x.dtype))
+
+
+rope_llama_triton = for_triton(rope_llama, "bf16", op.triton, rotation((1, 3, 13, 42), "half", full=True))
+rope_gpt_oss_triton = for_triton(rope_gpt_oss, "fp32", op.triton)
+rope_flux_triton = for_triton(rope_flux, "bf16", op.triton, layout="interleaved")
+rope_gptj_triton = for_triton(rope_gptj, "fp16", op.triton, layout="interleaved", rotary_dim=64)

@@ -1,8 +1,7 @@
 """Accuracy of a torch callable: every regime, and the calling contract."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -13,24 +12,24 @@ from opassay.checks.kernel_bias import persistent_bias, suspected_biases
 from opassay.checks.kernel_subject import Subject, crashed
 from opassay.checks.kernel_trial import Fault, Trial
 from opassay.checks.verdict import has_power, powerless_output
-from opassay.data.errors import UsageError, brief
+from opassay.data.errors import brief
 from opassay.data.findings import Status
-from opassay.oracle.kernel import layouts, regimes
 from opassay.oracle.kernel.reference import same_bits
-from opassay.oracle.kernel.regimes import FAMILIES, Regime
+from opassay.oracle.kernel.regimes import Regime
 
 # These say "I do not take that", which is no wrong answer.
 _REFUSALS = (AssertionError, NotImplementedError, TypeError, ValueError)
 _REFUSAL_TEXT = re.compile(r"(must|to) be (\w+ )?contiguous|(requires?|expect\w*|supports?) (\w+ )?contiguous", re.I)
 
 
-def check_accuracy(subject: Subject) -> Answer:
+def check_accuracy(subject: Subject, wanted: Sequence[str] | None = None) -> Answer:
+    """`wanted` are regimes to try in place of the subject's own."""
     judged: list[str] = []
     skipped: dict[str, str] = {}
     powerful = [False] * len(subject.names)
     worst: tuple[float, dict[str, Any]] = (-1.0, {})
     earlier: list[tuple[Tensor, Tensor]] = []
-    for regime in _chosen(subject):
+    for regime in subject.regimes(wanted or subject.options.regimes):
         trial = subject.prepare(regime)
         if trial is None:
             skipped[regime.name] = "outside the reference's domain"
@@ -61,7 +60,7 @@ def check_accuracy(subject: Subject) -> Answer:
         if trial.score > worst[0]:
             i = max(range(len(trial.verdicts)), key=lambda i: trial.verdicts[i].score)
             evidence = measurements(trial.verdicts[i], outcome.outputs[i], trial.budgets[i])
-            worst = trial.score, evidence | _regime_evidence(regime)
+            worst = trial.score, evidence | regime.evidence
     return _conclusion(subject, judged, skipped, powerful, worst[1])
 
 
@@ -83,30 +82,6 @@ def _conclusion(
     return Answer(Status.PASS, f"Within {kind} in {count}; the worst used {worst['score']:.0%}.", worst | evidence)
 
 
-def _chosen(subject: Subject) -> Iterator[Regime]:
-    options, arguments = subject.options, subject.signature.arguments
-    small = subject.working_set
-    fewer = small is not arguments
-    small = regimes.without_nans(small)
-    every = [
-        subject.given.regime,
-        *(_noting_size(r, fewer) for r in regimes.value_regimes(small, options.seed)),
-        *(_noting_size(r, fewer) for r in layouts.stride_regimes(small)),
-        *layouts.shape_regimes(small),
-    ]
-    wanted = options.regimes
-    if wanted is None:
-        # A hand-picked tolerance was picked for values of the given size.
-        wanted = FAMILIES if options.budget is None else ("given", "strides", "shape")
-    for name in set(wanted) - {*FAMILIES, *(regime.name for regime in every)}:
-        raise UsageError(f"There is no regime {name!r}. Name one from a finding, or one of {', '.join(FAMILIES)}.")
-    yield from (regime for regime in every if regime.name in wanted or regime.family in wanted)
-
-
-def _noting_size(regime: Regime, fewer: bool) -> Regime:
-    return replace(regime, means=f"{regime.means}, on fewer rows") if fewer else regime
-
-
 def _is_refusal(error: Exception, regime: Regime) -> bool:
     # An assertion that trips on ordinary finite values is the kernel noticing its own fault.
     if regime.family not in ("strides", "shape") and regime.planted is None:
@@ -114,12 +89,8 @@ def _is_refusal(error: Exception, regime: Regime) -> bool:
     return not regime.must_accept or isinstance(error, _REFUSALS) or bool(_REFUSAL_TEXT.search(str(error)))
 
 
-def _regime_evidence(regime: Regime) -> dict[str, Any]:
-    return {"regime": regime.name, "regime_means": regime.means}
-
-
 def _failure(subject: Subject, trial: Trial, fault: Fault) -> Answer:
-    evidence: dict[str, Any] = fault.evidence | _regime_evidence(trial.regime) | {"notes": subject.reference.notes}
+    evidence: dict[str, Any] = fault.evidence | trial.regime.evidence | {"notes": subject.reference.notes}
     evidence["shapes"] = [list(x.shape) for x in trial.tensors]
     if trial.regime.family == "shape":
         evidence["regime_means"] += f": {', '.join(map(str, evidence['shapes']))}"

@@ -1,6 +1,6 @@
 """A candidate and its reference, as the checks of a kernel use them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -12,7 +12,7 @@ from opassay.data.cases import Fixed, Function
 from opassay.data.errors import NoTruth, UsageError, brief
 from opassay.oracle.kernel import layouts, regimes
 from opassay.oracle.kernel.reference import Reference
-from opassay.oracle.kernel.regimes import Argument, Regime
+from opassay.oracle.kernel.regimes import FAMILIES, SAME_VALUES, Argument, Regime
 from opassay.runners.function import Outcome, Signature, call, flatten_outputs, private_copy
 
 
@@ -28,19 +28,22 @@ class Options:
 class Subject:
     """A candidate and its reference, ready to be tried on any arguments."""
 
-    def __init__(self, candidate: Function, reference: Function, args: Sequence[Any], options: Options) -> None:
-        self.options, self._candidate = options, candidate
+    def __init__(
+        self, candidate: Function, reference: Function, args: Sequence[Any], options: Options, names: Sequence[str] = ()
+    ) -> None:
+        """`names` are what sentences call the outputs."""
+        self.options, self.candidate, self.formula = options, candidate, reference
         self.signature = Signature(args, options.domains)
         arguments = self.signature.arguments
         tensors = [a.tensor for a in arguments]
 
         def flat(*xs: Tensor) -> list[Tensor]:
-            return flatten_outputs(reference(*self.signature.args(xs))) + [xs[i].detach() for i in self._in_place]
+            return flatten_outputs(reference(*self.signature.args(xs))) + [xs[i].detach() for i in self.in_place]
 
         try:
             first = call(reference, self.signature, [x.contiguous() for x in tensors])
             # What the reference writes into its arguments is part of its result.
-            self._in_place, self._layout, self._flat = first.mutated, first.layout, flat
+            self.in_place, self._layout, self._flat = first.mutated, first.layout, flat
             self.reference = Reference(flat, tensors, [a.free for a in arguments], options.seed)
         except (NoTruth, UsageError):
             raise
@@ -50,8 +53,8 @@ class Subject:
                 "Make it run before checking a candidate against it."
             ) from error
         count = len(first.outputs)
-        self.names = ["the output"] if count == 1 else [f"output {i}" for i in range(count)]
-        self.names += [f"{arguments[i].name} after the call" for i in self._in_place]
+        self.names = list(names) or (["the output"] if count == 1 else [f"output {i}" for i in range(count)])
+        self.names += [f"{arguments[i].name} after the call" for i in self.in_place]
         if not self.names:
             raise UsageError("The reference returns nothing and changes no argument. Return its result.")
         self.given = self.trial(regimes.given(arguments), tensors)
@@ -68,6 +71,23 @@ class Subject:
                 continue
             return arguments
         return self.signature.arguments
+
+    def regimes(self, wanted: Sequence[str] | None) -> Iterator[Regime]:
+        """By name or family; None for the usual ones."""
+        small = regimes.without_nans(self.working_set)
+        suffix = "" if self.working_set is self.signature.arguments else ", on fewer rows"
+        same_shape = (*regimes.value_regimes(small, self.options.seed), *layouts.stride_regimes(small))
+        every = [
+            self.given.regime,
+            *(replace(regime, means=regime.means + suffix) for regime in same_shape),
+            *layouts.shape_regimes(small),
+        ]
+        if wanted is None:
+            # A hand-picked tolerance was picked for values of the given size.
+            wanted = FAMILIES if self.options.budget is None else SAME_VALUES
+        for name in set(wanted) - {*FAMILIES, *(regime.name for regime in every)}:
+            raise UsageError(f"There is no regime {name!r}. Name one from a finding, or one of {', '.join(FAMILIES)}.")
+        yield from (regime for regime in every if regime.name in wanted or regime.family in wanted)
 
     def trial(self, regime: Regime, tensors: list[Tensor]) -> Trial:
         expectation = self.reference.expect(tensors)
@@ -95,9 +115,12 @@ class Subject:
         return None
 
     def run(self, tensors: Sequence[Tensor]) -> Outcome:
-        outcome = call(self._candidate, self.signature, tensors)
-        outputs = outcome.outputs + [outcome.arguments[i] for i in self._in_place]
-        return replace(outcome, outputs=outputs, mutated=[i for i in outcome.mutated if i not in self._in_place])
+        return self.judged(call(self.candidate, self.signature, tensors))
+
+    def judged(self, outcome: Outcome) -> Outcome:
+        """With the arguments that the reference writes to among its outputs."""
+        outputs = outcome.outputs + [outcome.arguments[i] for i in self.in_place]
+        return replace(outcome, outputs=outputs, mutated=[i for i in outcome.mutated if i not in self.in_place])
 
     def fault_in(self, trial: Trial, outcome: Outcome) -> Fault | None:
         if outcome.mutated:
@@ -109,5 +132,5 @@ class Subject:
         return trial.fault_in(outcome.outputs)
 
 
-def crashed(error: Exception) -> Fault:
+def crashed(error: BaseException) -> Fault:
     return Fault(f"The candidate raised {type(error).__name__}: {brief(error)}.", {"fault": "exception"})

@@ -1,7 +1,7 @@
-"""Precision: is the 16-bit result good enough, against the result in full precision?"""
+"""Precision: is the narrow result good enough, against the result in full precision?"""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,12 @@ from torch import Tensor
 from opassay.checks.answer import Answer
 from opassay.data.findings import Status
 from opassay.oracle.budget import real
-from opassay.oracle.formats import Format
+from opassay.oracle.formats import FP32, Format
 from opassay.oracle.graph.types import to_tensor
 
 MIN_COSINE = {"fp16": 0.999, "bf16": 0.99}
+# Quantising both operands of a product costs about 0.001 in e4m3, and 0.003 in e5m2.
+MIN_COSINE_FP8 = 0.99
 # A row this much shorter than the typical one is lost under that row's last fp16 bit, whatever its direction.
 _NEGLIGIBLE = 2.0**-11
 
@@ -30,23 +32,39 @@ def row_cosines(actual: Tensor, truth: Tensor) -> Tensor:
     return torch.where(torch.maximum(*lengths) <= negligible, 1.0, cosines.nan_to_num(0.0)).flatten()
 
 
-def _rows(outputs: Mapping[str, np.ndarray], truths: Mapping[str, Tensor]) -> dict[str, dict[str, Any]]:
+def _rows(outputs: Mapping[str, Tensor], truths: Mapping[str, Tensor]) -> dict[str, dict[str, Any]]:
     rows = {}
     for name, truth in truths.items():
-        actual = real(to_tensor(outputs[name]))
+        actual = real(outputs[name])
         if actual.shape != truth.shape:  # Rounding changed a count, such as that of detections.
             rows[name] = {"cosine": 0.0, "nonfinite": 0, "zeros": 0.0, "scale": 1.0, "shape": list(actual.shape)}
+            rows[name]["bits_lost"] = FP32.bits
         elif truth.is_floating_point() and truth.isfinite().any():
             actual = actual.double()
             both = actual.isfinite() & truth.isfinite()
             sizes = [float(torch.linalg.vector_norm(x[both])) for x in (actual, truth)]
+            error = float(torch.linalg.vector_norm((actual - truth)[both]))
             rows[name] = {
+                "bits_lost": _bits_lost(error, sizes[1]),
                 "cosine": float(row_cosines(actual, truth).min()),
                 "scale": sizes[0] / sizes[1] if sizes[1] else 1.0,
                 "nonfinite": int((~actual.isfinite() & truth.isfinite()).sum()),
                 "zeros": float(((actual == 0) & (truth != 0)).double().mean()),
             }
     return rows
+
+
+def _bits_lost(error: float, size: float) -> float:
+    """Of fp32's 24. One rounding to fp16 loses 13, and one to bf16 loses 16."""
+    if not error or not size:
+        return FP32.bits if error else 0.0
+    return min(max(math.log2(error / size / FP32.unit), 0.0), FP32.bits)
+
+
+def _headroom(held: Sequence[Tensor], fmt: Format) -> float:
+    """How many times the largest of these values can double before it overflows."""
+    sizes = [float(x.double().abs().nan_to_num(0.0, 0.0).max()) for x in held if x.numel()]
+    return math.log2(fmt.largest / max(sizes)) if any(sizes) else math.inf
 
 
 def check_precision(
@@ -56,15 +74,34 @@ def check_precision(
     target: float,
     overflows: Sequence[tuple[str, float]] = (),
 ) -> Answer:
-    """`overflows` are the nodes that left the format's range, where that is known."""
+    """For a graph. `overflows` are the nodes that left the format's range, where that is known."""
+    tensors = {name: to_tensor(outputs[name]) for name in truths}
+    held = [truth for truth in truths.values() if truth.is_floating_point()]
+    answer = judge_precision(tensors, truths, fmt=fmt, target=target, held=held, called="'{}'".format)
+    if overflows and answer.status is Status.FAIL:
+        answer.evidence["overflows"] = [{"node": node, "reached": size} for node, size in overflows[:20]]
+        node, size = overflows[0]
+        note = f"node {node} is the first to overflow: it reaches {size:.6g}, past {fmt.largest:.5g}"
+        answer.evidence["notes"].append(note)
+    return answer
+
+
+def judge_precision(
+    outputs: Mapping[str, Tensor],
+    truths: Mapping[str, Tensor],
+    *,
+    fmt: Format,
+    target: float,
+    held: Sequence[Tensor],
+    called: Callable[[str], str],
+) -> Answer:
+    """`held` are the true values of the tensors that are stored in `fmt`. `called` names an output in a sentence."""
     rows = _rows(outputs, truths)
     evidence: dict[str, Any] = {"target": target, "outputs": rows, "notes": []}
     changed = [
-        f"{count:,} of {truth.numel():,} values of '{name}'"
+        f"{count:,} of {truth.numel():,} values of {called(name)}"
         for name, truth in truths.items()
-        if name not in rows
-        and not truth.is_floating_point()
-        and (count := int((real(to_tensor(outputs[name])) != truth).sum()))
+        if name not in rows and not truth.is_floating_point() and (count := int((real(outputs[name]) != truth).sum()))
     ]
     if not rows:
         if any(truth.is_floating_point() for truth in truths.values()):
@@ -85,23 +122,24 @@ def check_precision(
 
     name = min(rows, key=lambda name: (good(rows[name]), not rows[name]["nonfinite"], rows[name]["cosine"]))
     row = rows[name]
-    evidence |= {"output": name, "cosine": row["cosine"]}
+    lost, flushed = (max(each[key] for each in rows.values()) for key in ("bits_lost", "zeros"))
+    headroom = _headroom(held, fmt)
+    evidence |= {"output": name, "cosine": row["cosine"], "bits_lost": lost, "flushed": flushed, "headroom": headroom}
+    room = f"{headroom:.1f} bits below overflow" if headroom >= 0 else f"{2**-headroom:.3g} times past overflow"
+    room = f"the largest value in or out is {room}; " if math.isfinite(headroom) else ""
+    evidence["notes"].append(f"{lost:.1f} of fp32's 24 bits are lost; {room}{flushed:.2%} is flushed to zero")
     if good(row):
         message = (
             f"{fmt.name} is good enough: the lowest cosine against fp32 is {row['cosine']:.6f} (target {target:g})."
         )
         return Answer(Status.PASS, message, evidence)
     if "shape" in row:
-        problem = f"'{name}' has shape {row['shape']}, and {list(truths[name].shape)} in fp32"
+        problem = f"{called(name)} has shape {row['shape']}, and {list(truths[name].shape)} in fp32"
     elif row["nonfinite"]:
-        problem = f"'{name}' has {row['nonfinite']:,} NaN or infinite values that fp32 does not"
+        problem = f"{called(name)} has {row['nonfinite']:,} NaN or infinite values that fp32 does not"
     elif row["cosine"] >= target:
-        problem = f"'{name}' points the right way, but is {row['scale']:.3g} times as large as in fp32"
+        problem = f"{called(name)} points the right way, but is {row['scale']:.3g} times as large as in fp32"
     else:
-        problem = f"the cosine of '{name}' against fp32 falls to {row['cosine']:.4f} (target {target:g})"
+        problem = f"the cosine of {called(name)} against fp32 falls to {row['cosine']:.4f} (target {target:g})"
         problem += f", and {row['zeros']:.0%} of it is zero" if row["zeros"] >= 0.1 else ""
-    if overflows:
-        evidence["overflows"] = [{"node": node, "reached": size} for node, size in overflows[:20]]
-        node, size = overflows[0]
-        evidence["notes"].append(f"node {node} is the first to overflow: it reaches {size:.6g}, past {fmt.largest:.5g}")
     return Answer(Status.FAIL, f"{fmt.name} is not good enough: {problem}.", evidence)

@@ -1,10 +1,27 @@
-"""Stability of a torch callable: the same call, many times."""
+"""Stability: the same call many times, and once in each of several fresh processes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 from opassay.checks.answer import Answer
 from opassay.checks.kernel_subject import Subject, crashed
 from opassay.checks.kernel_trial import Fault
 from opassay.data.findings import Status
 from opassay.oracle.kernel.reference import same_bits
+from opassay.runners.child import Breakdown, Child
+from opassay.runners.protocol import Refusal
+
+_MAY_VARY = "if it may vary, declare deterministic=False"
+
+
+@dataclass(frozen=True)
+class Built:
+    """Digests of one call in one process."""
+
+    inputs: str
+    outputs: str
+    fault: Fault | None = field(default=None, compare=False)
 
 
 def check_stability(subject: Subject, repeats: int, bitwise: bool) -> Answer:
@@ -22,7 +39,7 @@ def check_stability(subject: Subject, repeats: int, bitwise: bool) -> Answer:
         fault = subject.fault_in(trial, outcome)
         if fault is None and varied and bitwise:
             message = "The result is in budget, but its bits differ from the first call's."
-            fault = Fault(message, {"fault": "bits", "notes": ["if it may vary, declare deterministic=False"]})
+            fault = Fault(message, {"fault": "bits", "notes": [_MAY_VARY]})
         if fault:
             return _glitch(subject, repeat, repeats, fault)
         first = first or [output.clone() for output in outcome.outputs]
@@ -31,6 +48,60 @@ def check_stability(subject: Subject, repeats: int, bitwise: bool) -> Answer:
 
 
 def _glitch(subject: Subject, repeat: int, repeats: int, fault: Fault) -> Answer:
-    regime = subject.given.regime
-    evidence = fault.evidence | {"repeat": repeat, "regime": regime.name, "regime_means": regime.means}
+    evidence = fault.evidence | {"repeat": repeat} | subject.given.regime.evidence
     return Answer(Status.FAIL, f"Call {repeat} of {repeats}: {fault.message}", evidence, subject.given.tensors)
+
+
+def check_backend_stability(digests: Callable[..., list[str]], repeats: int, fresh: Sequence[Child]) -> Answer:
+    """`digests(count, child)` builds a model, and runs it `count` times."""
+    answer = None
+    if repeats:
+        try:
+            found = digests(repeats)
+        except (Breakdown, Refusal) as error:
+            fault = _broke_down(error)
+            return Answer(Status.FAIL, fault.message, fault.evidence)
+        for repeat, digest in enumerate(found, 1):
+            if digest != found[0]:
+                message = f"Run {repeat} of {repeats}: Its bits differ from the first run's."
+                return Answer(Status.FAIL, message, {"fault": "bits", "repeat": repeat})
+        answer = Answer(Status.PASS, f"{repeats} runs gave the same bits.", {"repeats": repeats, "varied": 0})
+    if answer and not fresh:
+        return answer
+    builds = [partial(lambda child, _: Built("", digests(1, child)[0]), child) for child in (None, *fresh)]
+    answer = check_rebuilds(builds, answer, bitwise=True)
+    return replace(answer, evidence=answer.evidence | {"notes": []})
+
+
+def check_rebuilds(builds: Sequence[Callable[[Built | None], Built]], repeats: Answer | None, bitwise: bool) -> Answer:
+    """Adds to the answer about `repeats`. The first of `builds` is the one that was judged; the rest are fresh.
+
+    A compiler can vary from one build to the next, while each build is steady.
+    """
+    count, others = len(builds) - 1, []
+    usual: Built | None = None
+    for number, build in enumerate(builds):
+        try:
+            built = build(usual)
+        except (Breakdown, Refusal) as error:
+            built = Built("", "", _broke_down(error))
+        if built.fault:
+            evidence = built.fault.evidence | {"rebuild": number, "rebuilds": count}
+            return Answer(Status.FAIL, f"Rebuild {number} of {count}: {built.fault.message}", evidence)
+        usual = usual or built
+        if bitwise and built.inputs != usual.inputs:
+            message = "The inputs differ between processes, so builds cannot be compared. Seed their generator."
+            return Answer(Status.INCONCLUSIVE, message, {"rebuilds": count})
+        others += [number] if built != usual else []
+    evidence = (repeats.evidence if repeats else {}) | {"rebuilds": count, "rebuilds_varied": len(others)}
+    if others and bitwise:
+        message = f"{len(others)} of {count} rebuilds in fresh processes give other bits than the first build."
+        return Answer(Status.FAIL, message, evidence | {"fault": "bits", "rebuild": others[0], "notes": [_MAY_VARY]})
+    outcome = f"stayed in budget; {len(others)} differed from the first" if others else "gave the same bits"
+    return Answer(Status.PASS, f"{f'{repeats.message} ' if repeats else ''}{count} rebuilds {outcome}.", evidence)
+
+
+def _broke_down(error: Breakdown | Refusal) -> Fault:
+    if isinstance(error, Breakdown):
+        return Fault(f"The process {error}.", {"fault": error.kind, "log": error.log})
+    return Fault(str(error), {"fault": "exception"})

@@ -18,8 +18,16 @@ from opassay.data.errors import UsageError
     type=click.IntRange(0),
     default=200,
     metavar="N",
-    help="Calls in a kernel's stability check (default 200).",
+    help="Calls in the stability check (default 200).",
 )
+@click.option(
+    "--rebuilds",
+    type=click.IntRange(0),
+    default=0,
+    metavar="N",
+    help="Also build each case in N fresh processes, and compare them (default 0).",
+)
+@click.option("--full", is_flag=True, help="Also run the full-size shapes.")
 @click.option("-v", "--verbose", is_flag=True, help="Explain the checks that pass, too.")
 @judging_options
 def run(
@@ -27,6 +35,8 @@ def run(
     expression: str,
     device: str,
     repeats: int,
+    rebuilds: int,
+    full: bool,
     verbose: bool,
     out: Path | None,
     strict: bool,
@@ -38,11 +48,12 @@ def run(
     from opassay.data.run_file import prepare_folder
     from opassay.engine.collect import collect
     from opassay.engine.selection import matches
+    from opassay.engine.settings import Settings
     from opassay.report.terminal import Terminal
 
     with closing(Terminal()) as terminal:
         terminal.progress("collecting cases", None)
-        found = collect(paths)
+        found = collect(paths, full)
         items = [item for item in found if matches(expression, item.id)]
         if not found:
             raise UsageError("No cases were found, so nothing was checked. Declare one with @oa.case.")
@@ -50,10 +61,11 @@ def run(
             raise UsageError(f"-k '{expression}' matches none of {len(found)} items. Ids look like {found[0].id}.")
         if out:
             prepare_folder(out)
-        from opassay.engine.suite_job import Settings, SuiteRun
+        from opassay.engine.suite_job import SuiteRun
 
         findings: list[Finding] = []
-        with SuiteRun(Settings(tuple(map(str, paths)), device, seed, repeats, timeout)) as suite:
+        settings = Settings(tuple(map(str, paths)), device, seed, repeats, rebuilds, timeout, full, strict)
+        with SuiteRun(settings) as suite:
             for done, item in enumerate(items):
                 terminal.progress(f"{done + 1}/{len(items)} {item.id}", done / len(items))
                 try:

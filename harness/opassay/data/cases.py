@@ -49,9 +49,20 @@ class KernelCase:
     domains: Mapping[int, str] = field(default_factory=dict)
     budget: Fixed | None = None
     deterministic: bool = True
+    shapes: Sequence[str] = ("",)
+    """The name of each of `inputs`. A lone function has none."""
+    full_inputs: Mapping[str, Inputs] = field(default_factory=dict)
+    invalid_inputs: Mapping[str, Inputs] = field(default_factory=dict)
+    faults: Mapping[str, Function] = field(default_factory=dict)
+    keep_dtype: Sequence[int] = ()
+    gradients: bool | None = None
+    min_cosine: float | None = None
 
     def __call__(self, *args: Any) -> Any:
         return self.reference(*args)
+
+    def makers(self, full: bool = True) -> dict[str, Inputs]:
+        return dict(zip(self.shapes, self.inputs, strict=True)) | (dict(self.full_inputs) if full else {})
 
 
 @dataclass(frozen=True)
@@ -66,40 +77,93 @@ class GraphCase:
     dtypes: Sequence[str] = ("fp32",)
 
 
+Case = KernelCase | GraphCase
+
+
 def case(
     *candidates: Function,
-    inputs: Inputs | Sequence[Inputs],
+    inputs: Inputs | Sequence[Inputs] | Mapping[str, Inputs],
     dtypes: Sequence[str] = ("fp32",),
     domains: Mapping[int, str] | None = None,
     budget: Fixed | None = None,
     deterministic: bool = True,
+    full_inputs: Mapping[str, Inputs] | None = None,
+    invalid_inputs: Mapping[str, Inputs] | None = None,
+    faults: Sequence[Function] = (),
+    keep_dtype: Sequence[int] = (),
+    gradients: bool | None = None,
+    min_cosine: float | None = None,
 ) -> Callable[[Function], KernelCase]:
-    """Declare that `candidates` compute the decorated function, for `opassay run` to check.
+    """Declare that `candidates` compute the decorated function, for pytest or `opassay run` to check.
 
-    `inputs` returns a tuple of example arguments; give a list of such functions for several shapes. Their
-    float tensors are cast to each of `dtypes`. `domains` and `budget` are as in `check`. Every repeat must
-    give the same bits, unless `deterministic` is false.
+    Args:
+        inputs: Returns a tuple of example arguments. For several shapes, give a list of such functions, or a
+            dict of them by name. Their float tensors are cast to each of `dtypes`.
+        domains, budget: As in `check`.
+        deterministic: Whether every repeat and rebuild must give the same bits. If not, each must be in budget.
+        full_inputs: Further shapes by name, which only `--full` runs.
+        invalid_inputs: Arguments, by name, on which a candidate must raise. They are not cast.
+        faults: Wrong kernels. The case fails unless its checks catch each one.
+        keep_dtype: The positions of arguments that are not cast, such as fp32 scales.
+        gradients: True demands a backward, and False leaves it unchecked. By default it is checked if it exists.
+        min_cosine: The precision check's target, in place of that of each dtype.
     """
-    makers = list(inputs) if isinstance(inputs, Sequence) else [inputs]
+    if isinstance(inputs, Mapping):
+        makers = dict(inputs)
+    elif isinstance(inputs, Sequence):
+        makers = {f"shape{i}" if len(inputs) > 1 else "": make for i, make in enumerate(inputs)}
+    else:
+        makers = {"": inputs}
     dtypes = [dtypes] if isinstance(dtypes, str) else list(dtypes)
     if not candidates or not all(map(callable, candidates)):
         raise UsageError("A case needs something to check. Write @oa.case(my_kernel, inputs=...).")
-    if not makers or not all(map(callable, makers)):
+    if not makers or not _is_named_functions(makers):
         raise UsageError("`inputs` must make the arguments, not hold them. Write inputs=lambda: (x, y).")
     if not dtypes or any(dtype not in DTYPES for dtype in dtypes):
         raise UsageError(f"The dtypes {dtypes} are not known. Choose from {', '.join(DTYPES)}.")
-    names = [name_of(candidate) for candidate in candidates]
+    for option, value in (("full_inputs", full_inputs), ("invalid_inputs", invalid_inputs)):
+        if value is not None and not _is_named_functions(value):
+            raise UsageError(f"`{option}` must map names to functions. Write {option}={{'name': lambda: (x, y)}}.")
+    if shared := set(makers) & set(full_inputs or ()):
+        raise UsageError(f"`inputs` and `full_inputs` both have {shared.pop()!r}. Rename one.")
+    if not isinstance(faults, Sequence) or not all(map(callable, faults)):
+        raise UsageError("`faults` must be a list of kernels. Write faults=[my_wrong_kernel].")
+    if not isinstance(keep_dtype, Sequence) or not all(isinstance(position, int) for position in keep_dtype):
+        raise UsageError("`keep_dtype` must list the positions of arguments. Write keep_dtype=[1, 2].")
+    if min_cosine is not None and not (isinstance(min_cosine, Real) and 0 <= float(min_cosine) <= 1):
+        raise UsageError(f"min_cosine={min_cosine!r} cannot be used. Give a number from 0 to 1.")
+    kernels = [*candidates, *faults]
+    names = [name_of(kernel) for kernel in kernels]
     names = [name if names.count(name) == 1 else f"{name}{i}" for i, name in enumerate(names)]
-    named = dict(zip(names, candidates, strict=True))
+    named = list(zip(names, kernels, strict=True))
 
     def declare(reference: Function) -> KernelCase:
-        name = name_of(reference)
-        declared = KernelCase(name, reference, named, makers, dtypes, dict(domains or {}), budget, deterministic)
+        declared = KernelCase(
+            name_of(reference),
+            reference,
+            dict(named[: len(candidates)]),
+            list(makers.values()),
+            dtypes,
+            dict(domains or {}),
+            budget,
+            deterministic,
+            shapes=list(makers),
+            full_inputs=dict(full_inputs or {}),
+            invalid_inputs=dict(invalid_inputs or {}),
+            faults=dict(named[len(candidates) :]),
+            keep_dtype=list(keep_dtype),
+            gradients=gradients,
+            min_cosine=min_cosine,
+        )
         # A case that is declared in a loop, or under a name used twice, must not be lost with its name.
         sys._getframe(1).f_globals.setdefault(DECLARED, []).append(declared)
         return declared
 
     return declare
+
+
+def _is_named_functions(value: object) -> bool:
+    return isinstance(value, Mapping) and all(isinstance(name, str) and callable(f) for name, f in value.items())
 
 
 def name_of(function: Function) -> str:

@@ -8,11 +8,12 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
+from itertools import product, starmap
 from pathlib import Path
 from types import ModuleType
 
-from opassay.data.cases import DECLARED, GraphCase, KernelCase
+from opassay.data.cases import DECLARED, Case, GraphCase
 from opassay.data.errors import UsageError, brief
 from opassay.data.plugins import entry_points
 from opassay.runners.backends import backend_names
@@ -30,46 +31,58 @@ class Item:
     runner: str
     """A kernel case's candidate, or a graph case's backend."""
     dtype: str
-    shape: int | None = None
-    """Which of a kernel case's inputs, where it has several."""
+    shape: str = ""
+    """The name of a kernel case's inputs, where it has one."""
+    planted: bool = False
+    """Whether `runner` is one of the case's faults. It may be caught in any dtype and shape."""
 
     @property
     def id(self) -> str:
-        return "-".join([self.case, self.runner, self.dtype, *([] if self.shape is None else [f"shape{self.shape}"])])
+        return "-".join(filter(None, [self.case, self.runner, "planted" if self.planted else self.dtype, self.shape]))
 
-    def resolve(self) -> KernelCase | GraphCase:
+    def resolve(self) -> Case:
         return cases_of(self.source)[self.position][1]
 
 
-def collect(paths: Sequence[Path]) -> list[Item]:
-    """The cases in these files and folders, or in the registered suites if there are none."""
-    items: list[Item] = []
-    seen: set[int] = set()
-    names: Counter[str] = Counter()
-    for source in _files(paths) if paths else _registered():
-        for position, (name, case) in enumerate(cases_of(source)):
-            if id(case) in seen:
+class Expander:
+    """Turns modules into items. A case that several modules hold is taken once, and no two share a name."""
+
+    def __init__(self, full: bool) -> None:
+        self._full = full
+        self._seen: dict[int, Case] = {}
+        self._names: Counter[str] = Counter()
+
+    def items(self, source: str, cases: Sequence[tuple[str, Case]]) -> Iterator[Item]:
+        for position, (name, case) in enumerate(cases):
+            if id(case) in self._seen:
                 continue
-            seen.add(id(case))
-            if isinstance(case, KernelCase):
-                shapes = range(len(case.inputs)) if len(case.inputs) > 1 else [None]
-                rows = [
-                    (runner, dtype, shape) for runner in case.candidates for dtype in case.dtypes for shape in shapes
-                ]
+            self._seen[id(case)] = case
+            self._names[name] += 1
+            item = partial(Item, source, position, name if self._names[name] == 1 else f"{name}_{self._names[name]}")
+            if isinstance(case, GraphCase):
+                yield from starmap(item, product(backend_names(), case.dtypes))
             else:
-                rows = [(runner, dtype, None) for runner in backend_names() for dtype in case.dtypes]
-            names[name] += 1
-            unique = name if names[name] == 1 else f"{name}_{names[name]}"
-            items += [Item(source, position, unique, *row) for row in rows]
-    return items
+                yield from starmap(item, product(case.candidates, case.dtypes, case.makers(self._full)))
+                yield from (item(fault, "any", planted=True) for fault in case.faults)
+
+
+def collect(paths: Sequence[Path], full: bool = False) -> list[Item]:
+    """The cases in these files and folders, or in the registered suites if there are none."""
+    expander = Expander(full)
+    sources = _files(paths) if paths else _registered()
+    return [item for source in sources for item in expander.items(source, cases_of(source))]
 
 
 @cache
-def cases_of(source: str) -> list[tuple[str, KernelCase | GraphCase]]:
+def cases_of(source: str) -> list[tuple[str, Case]]:
+    return cases_in(load(source))
+
+
+def cases_in(module: ModuleType) -> list[tuple[str, Case]]:
     """Every case that a module declares or holds, with its name."""
-    namespace = vars(load(source))
+    namespace = vars(module)
     bound = {id(case): name for name, case in namespace.items()}
-    held = [case for case in namespace.values() if isinstance(case, KernelCase | GraphCase)]
+    held = [case for case in namespace.values() if isinstance(case, Case)]
     cases = {id(case): case for case in (*namespace.get(DECLARED, []), *held)}
     return [(bound.get(key, case.name) if case.name == "lambda" else case.name, case) for key, case in cases.items()]
 
@@ -77,7 +90,8 @@ def cases_of(source: str) -> list[tuple[str, KernelCase | GraphCase]]:
 def _registered() -> Iterator[str]:
     for name in entry_points("opassay.suites").values():
         yield name
-        yield from (found.name for found in pkgutil.walk_packages(getattr(load(name), "__path__", []), f"{name}."))
+        modules = pkgutil.walk_packages(getattr(load(name), "__path__", []), f"{name}.")
+        yield from (found.name for found in modules if "._" not in found.name)
 
 
 def _files(paths: Sequence[Path]) -> Iterator[str]:

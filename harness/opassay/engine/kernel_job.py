@@ -1,4 +1,4 @@
-"""All the checks of one candidate on one set of arguments."""
+"""The checks behind `oa.check`, in the caller's own process."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +15,7 @@ from opassay.checks.stability import check_stability
 from opassay.data.cases import Function
 from opassay.data.errors import NoTruth
 from opassay.data.findings import Finding, Result, Status
+from opassay.runners import triton_interpreter
 
 
 def variant_of(args: Sequence[Any]) -> dict[str, str]:
@@ -32,19 +33,20 @@ def check_kernel(
     case: str,
     variant: dict[str, str],
     repeats: int,
-    bitwise: bool,
     replay: Callable[[dict[str, Any]], str],
 ) -> Result:
     """`replay` turns the evidence of a failure into the way to see it again."""
     try:
-        subject = Subject(candidate, reference, args, options)
-        answers = {"accuracy": check_accuracy(subject)}
-        if repeats and answers["accuracy"].status is Status.FAIL:
-            answers["stability"] = Answer(Status.SKIP, "Not tried, since accuracy failed.", {})
-        elif repeats:
-            answers["stability"] = check_stability(subject, repeats, bitwise)
+        with triton_interpreter.watched() as interpreter:
+            subject = Subject(candidate, reference, args, options)
+            answers = {"accuracy": check_accuracy(subject)}
+            if repeats and answers["accuracy"].status is Status.FAIL:
+                answers["stability"] = Answer(Status.SKIP, "Not tried, since accuracy failed.", {})
+            elif repeats:
+                answers["stability"] = check_stability(subject, repeats, bitwise=False)
     except NoTruth as error:
         return Result((Finding(case, variant, "accuracy", Status.INCONCLUSIVE, str(error)),))
+    variant = variant | ({"device": "interpreter"} if interpreter.launches else {})
     findings, failing = [], None
     for check, answer in answers.items():
         evidence = answer.evidence | {"seed": options.seed}

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from opassay.checks.answer import Answer
 from opassay.checks.graph import check_accuracy
 from opassay.checks.precision import MIN_COSINE, check_precision
+from opassay.checks.stability import check_backend_stability
 from opassay.data.binding import are_floats, lossless
 from opassay.data.errors import NoTruth, UsageError
 from opassay.data.findings import Finding, Status, gravest
@@ -41,7 +43,10 @@ def check_model(request: Request, backend: Backend | None, progress: Progress = 
     with tempfile.TemporaryDirectory(prefix="opassay-") as folder:
         job = _Job(request, Path(folder), progress)
         try:
-            return job.findings([job.run(backend)] if backend else job.stored())
+            findings = job.findings([job.run(backend)] if backend else job.stored())
+            if backend and (request.repeats or request.fresh) and findings[0].status not in (Status.FAIL, Status.ERROR):
+                findings.append(job.stability(backend, findings[0].variant))
+            return findings
         except CannotRun as error:
             remedy = "The inputs were generated: give sizes with --shape NAME=1x128, or pass --inputs."
             raise UsageError(
@@ -107,8 +112,7 @@ class _Job:
         variant = {"backend": backend.name, "device": device_name(provider), "dtype": self.format.name}
         self.progress(f"running {backend.name}", None)
         try:
-            build = Build(self.subject.path.absolute(), self.format.name, provider)
-            arrays, placement = backend.execute(build, list(map(self._subject_feeds, self.request.iterations)))
+            arrays, placement = backend.execute(self._build, list(map(self._subject_feeds, self.request.iterations)))
         except Refusal as refusal:
             return _Results(variant, trouble=self._blame_model() or Answer(Status.ERROR, str(refusal), {}))
         except Breakdown as breakdown:
@@ -126,6 +130,17 @@ class _Job:
                     return _Results(variant, trouble=Answer(Status.FAIL, message, {"fault": "dtype"}))
         named = [{spec.name: array for spec, array in zip(specs, outputs, strict=True)} for outputs in arrays]
         return _Results(variant | {"device": placement.device}, named, placement)
+
+    @property
+    def _build(self) -> Build:
+        return Build(self.subject.path.absolute(), self.format.name, self.request.provider)
+
+    def stability(self, backend: Backend, variant: dict[str, str]) -> Finding:
+        request = self.request
+        digests = partial(backend.digests, self._build, self._subject_feeds(request.iterations[0]))
+        answer = check_backend_stability(digests, request.repeats, request.fresh)
+        evidence = answer.evidence | {"seed": request.seed, "replay": request.replay}
+        return Finding(request.case, variant, "stability", answer.status, answer.message, evidence)
 
     def _blame_model(self) -> Answer | None:
         """A backend is not at fault for breaking on an invalid model. A rewrite that made it invalid is."""

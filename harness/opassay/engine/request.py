@@ -12,6 +12,7 @@ from opassay.data.model_file import Model, load_model
 from opassay.data.shapes import parse_shapes, resolve_shapes
 from opassay.data.tensor_files import read_sources
 from opassay.oracle.graph.inputs import generate
+from opassay.runners.child import Child
 
 Feeds = dict[str, np.ndarray]
 
@@ -33,6 +34,9 @@ class Request:
     guessed: bool = False
     """Whether the inputs were generated."""
     notes: Sequence[str] = ()
+    repeats: int = 0
+    fresh: Sequence[Child] = ()
+    """A process for each rebuild."""
 
 
 def case_name(path: Path) -> str:

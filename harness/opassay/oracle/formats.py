@@ -45,6 +45,11 @@ FP16 = Format("fp16", torch.float16, 11, 65504.0, 2.0**-24)
 BF16 = Format("bf16", torch.bfloat16, 8, torch.finfo(torch.bfloat16).max, 2.0**-126)
 
 BY_NAME = {fmt.name: fmt for fmt in (FP64, FP32, FP16, BF16)}
+# Only the precision check treats these as formats.
+FP8 = {
+    "e4m3": Format("e4m3", torch.float8_e4m3fn, 4, 448.0, 2.0**-9),
+    "e5m2": Format("e5m2", torch.float8_e5m2, 3, 57344.0, 2.0**-16),
+}
 _BY_DTYPE = {fmt.dtype: fmt for fmt in BY_NAME.values()} | {torch.complex64: FP32, torch.complex128: FP64}
 
 

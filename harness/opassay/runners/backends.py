@@ -57,5 +57,15 @@ class Backend:
         call("release")  # The truth needs the memory.
         return outputs, placement
 
+    def digests(
+        self, build: Build, feeds: Mapping[str, np.ndarray], count: int, child: Child | None = None
+    ) -> list[str]:
+        """Build anew, in `child` if one is given, and run `count` times. Equal digests mean equal bits."""
+        child = child or self._child
+        child.call(f"{_HOST}:build", self._target, build, timeout=self._timeout)
+        found: list[str] = child.call(f"{_HOST}:digests", feeds, count, timeout=self._timeout)
+        child.call(f"{_HOST}:release", timeout=self._timeout)
+        return found
+
     def close(self) -> None:
         self._child.close()

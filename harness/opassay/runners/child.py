@@ -5,11 +5,13 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from multiprocessing import Pipe
+from pathlib import Path
 from typing import Any
 
 from opassay.data.errors import brief
-from opassay.runners.protocol import Refusal
+from opassay.runners.protocol import NoSuchDevice, Refusal
 
 _ENTRY = (
     "import sys; from multiprocessing.connection import Connection; from opassay.runners.host import serve; "
@@ -18,6 +20,14 @@ _ENTRY = (
 # Importing torch from a cold network disk can take minutes.
 _IMPORT_TIMEOUT = 600.0
 _LOG_TAIL = 2000
+_COMPILER_CACHES = (
+    "CUDA_CACHE_PATH",
+    "CUPY_CACHE_DIR",
+    "NUMBA_CACHE_DIR",
+    "TORCH_EXTENSIONS_DIR",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "TRITON_CACHE_DIR",
+)
 
 
 class Breakdown(Exception):
@@ -31,8 +41,9 @@ class Breakdown(Exception):
 class Child:
     """Starts at once and imports `preload` in the background. After a crash, the next call starts it again."""
 
-    def __init__(self, preload: str) -> None:
-        self._preload = preload
+    def __init__(self, preload: str, environment: Mapping[str, str] | None = None, cold: bool = False) -> None:
+        """With `cold`, compilers find nothing in their caches, and so build anew."""
+        self._preload, self._environment, self._cold = preload, dict(environment or {}), cold
         self._start()
 
     def _start(self) -> None:
@@ -41,13 +52,14 @@ class Child:
         # Whatever a crash leaves behind is removed with this folder.
         self._scratch = tempfile.TemporaryDirectory(prefix="opassay-", ignore_cleanup_errors=True)
         environment = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "TMPDIR": self._scratch.name}
+        environment |= {name: str(Path(self._scratch.name, name)) for name in _COMPILER_CACHES if self._cold}
         self._process: subprocess.Popen[bytes] | None = subprocess.Popen(
             [sys.executable, "-P", "-X", "faulthandler", "-c", _ENTRY, str(theirs.fileno())],
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,
-            env=os.environ | environment,
+            env=os.environ | environment | self._environment,
         )
         theirs.close()
         self._connection.send(("opassay.runners.host:load", (self._preload,)))
@@ -82,8 +94,8 @@ class Child:
             outcome, value = self._connection.recv()
         except (EOFError, OSError):
             raise self._crash() from None
-        if outcome == "refused":
-            raise Refusal(value)
+        if outcome in ("refused", "absent"):
+            raise (Refusal if outcome == "refused" else NoSuchDevice)(value)
         if outcome == "raised":
             raise Breakdown("exception", f"raised {brief(value)}", self._tail())
         return value

@@ -1,5 +1,6 @@
 """Runs a Python callable on private copies of its arguments, and sees what it did to them."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Number
@@ -79,13 +80,17 @@ def _layout(result: Any) -> list[str]:
 
 
 def flatten_outputs(result: Any) -> list[Tensor]:
+    return [y.detach() for y in tensors_in(result)]
+
+
+def tensors_in(result: Any) -> list[Tensor]:
     """Tensors in order. Dictionaries go by key, and Python numbers become tensors."""
     if isinstance(result, Tensor):
-        return [result.detach()]
+        return [result]
     if isinstance(result, Mapping):
-        return flatten_outputs([result[key] for key in sorted(result, key=str)])
+        return tensors_in([result[key] for key in sorted(result, key=str)])
     if isinstance(result, tuple | list):
-        return [y for item in result for y in flatten_outputs(item)]
+        return [y for item in result for y in tensors_in(item)]
     if isinstance(result, Number | np.ndarray | np.generic):
         return [torch.as_tensor(np.asarray(result))]
     if result is None:
@@ -98,3 +103,19 @@ def private_copy(x: Tensor) -> Tensor:
     if x.is_contiguous():
         return x.clone()
     return x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
+
+
+def span_of(x: Tensor) -> Tensor:
+    """The memory from the first element of `x` to its last, gaps included."""
+    length = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)) if x.numel() else 0
+    return x.as_strided((length,), (1,))
+
+
+def digest(tensors: Sequence[Tensor]) -> str:
+    """Equal for equal shapes, dtypes and bits."""
+    total = hashlib.blake2b()
+    for x in tensors:
+        total.update(f"{x.dtype}{list(x.shape)}".encode())
+        dense = x.detach().resolve_conj().resolve_neg().cpu().clone(memory_format=torch.contiguous_format)
+        total.update(span_of(dense).view(torch.uint8).numpy().data)
+    return total.hexdigest()

@@ -1,6 +1,7 @@
 """The child process. It calls the functions that its parent names, and keeps one built model."""
 
 import ctypes
+import hashlib
 import pkgutil
 import signal
 import sys
@@ -11,7 +12,7 @@ from multiprocessing.connection import Connection
 import numpy as np
 
 from opassay.data.errors import UsageError
-from opassay.runners.protocol import Build, Placement, Refusal, Runner
+from opassay.runners.protocol import Build, NoSuchDevice, Placement, Refusal, Runner
 
 _PR_SET_PDEATHSIG = 1
 _built: list[Runner] = []
@@ -34,6 +35,11 @@ def run(feeds: Mapping[str, np.ndarray]) -> list[np.ndarray]:
     return _built[0].run(feeds)
 
 
+def digests(feeds: Mapping[str, np.ndarray], count: int) -> list[str]:
+    """One for each of `count` runs, equal where the outputs have the same bits."""
+    return [hashlib.blake2b(b"".join(y.tobytes() for y in run(feeds))).hexdigest() for _ in range(count)]
+
+
 def placement() -> Placement:
     return _built[0].placement()
 
@@ -54,7 +60,7 @@ def serve(connection: Connection) -> None:
         try:
             connection.send(("returned", pkgutil.resolve_name(target)(*args)))
         except (Refusal, UsageError) as error:
-            connection.send(("refused", str(error)))
+            connection.send(("absent" if isinstance(error, NoSuchDevice) else "refused", str(error)))
         except Exception as error:
             traceback.print_exc()
             connection.send(("raised", f"{type(error).__name__}: {error}"))

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from opassay.runners.protocol import Build, Placement, Refusal, declined, device_name
+from opassay.runners.protocol import Build, NoSuchDevice, Placement, Refusal, declined, device_name
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is read at import.
 
@@ -99,7 +99,7 @@ def _provider_named(name: str | None) -> str:
     for provider in available:
         if device_name(provider) == device_name(name):
             return str(provider)
-    raise Refusal(
+    raise NoSuchDevice(
         f"This onnxruntime has no provider '{name}'. Choose from {', '.join(available)}, "
         "or install a build that has it (for CUDA, the `gpu` extra)."
     )

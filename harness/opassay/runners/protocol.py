@@ -34,6 +34,10 @@ class Refusal(Exception):
     """The backend cannot take this model or device. That is no wrong answer."""
 
 
+class NoSuchDevice(Refusal):
+    """This build of the backend lacks the device altogether."""
+
+
 def device_name(provider: str | None) -> str:
     """A provider as findings name it: CUDAExecutionProvider is cuda."""
     return (provider or "cpu").lower().removesuffix("executionprovider")

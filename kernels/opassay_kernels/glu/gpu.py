@@ -53,7 +53,14 @@ def _tile(width: Any, TILE: tl.constexpr, COLUMNS: tl.constexpr) -> Any:
 
 @triton.jit
 def _load(
-    rows: Any, live: Any, start: Any, width: Any, step: Any, PAIRED: tl.constexpr, FIRST: tl.constexpr, COLUMNS: tl.constexpr
+    rows: Any,
+    live: Any,
+    start: Any,
+    width: Any,
+    step: Any,
+    PAIRED: tl.constexpr,
+    FIRST: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> Any:
     """The gate, and what it multiplies."""
     if PAIRED:  # One wide load and a split, since loads of every other element cannot be vectorised.
@@ -85,15 +92,15 @@ def _share(g: Any, ACTIVATION: tl.constexpr) -> Any:
         slope = tl.exp(-0.5 * g * g) * 0.3989422804014327
     else:
         if ACTIVATION == "gelu_tanh":  # The square is bounded, since infinity times a slope of 0 would be NaN.
-            z, pace = g * (_LINEAR + _CUBIC * g * g), _LINEAR + 3 * _CUBIC * tl.minimum(g * g, 1e4)
+            z, pace = g * (g * g * _CUBIC + _LINEAR), tl.minimum(g * g, 1e4) * (3 * _CUBIC) + _LINEAR
         elif ACTIVATION == "gpt_oss":
-            z, pace = _ALPHA * g, _ALPHA
+            z, pace = g * _ALPHA, _ALPHA
         else:
             z, pace = g, 1.0
         odds = tl.exp(-z)
         share = 1.0 / (1.0 + odds)
         # 1 - share would cancel where the share is near 1.
-        slope = pace * share * tl.where(odds < 1.0, odds * share, 1.0 - share)
+        slope = share * pace * tl.where(odds < 1.0, odds * share, 1.0 - share)
     return share, slope
 
 

@@ -51,8 +51,8 @@ def program(
             x, cos, sin, y = (plane + position * s[2] for plane, s in zip(planes, strides, strict=True))
             if interleaved:
                 for i, lanes in p.vectors(half):
-                    tables = (_per_feature(table, i, lanes, full) for table in (cos, sin))
-                    (y + i * 2).store(_rotate_neighbours((x + i * 2).load(2 * lanes), *tables, adjoint=adjoint))
+                    cosines, sines = (_per_feature(table, i, lanes, full) for table in (cos, sin))
+                    (y + i * 2).store(_rotate_neighbours((x + i * 2).load(2 * lanes), cosines, sines, adjoint))
             else:
                 for i, lanes in p.vectors(half):
                     a, b = _halves(x + i, half, lanes)

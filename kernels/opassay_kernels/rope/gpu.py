@@ -130,7 +130,10 @@ def _rotate(
     if ADJOINT:
         sin_a, sin_b = -sin_b, -sin_a
     # The fusing is spelled out, so that every tile size gives the same bits.
-    first, second = tl.fma(a, cos_a.broadcast_to(a.shape), -b * sin_a), tl.fma(b, cos_b.broadcast_to(a.shape), a * sin_b)
+    first, second = (
+        tl.fma(a, cos_a.broadcast_to(a.shape), -b * sin_a),
+        tl.fma(b, cos_b.broadcast_to(a.shape), a * sin_b),
+    )
     if INTERLEAVED:
         column = 2 * start + tl.arange(0, 2 * PAIRS)[None, None, :]
         both = tl.reshape(tl.join(first, second), (GROUP, ROWS, 2 * PAIRS))

@@ -87,7 +87,9 @@ class Program:
     def _parsed(self) -> Any:
         if not self._builder.block.is_terminated:
             if self._streamed:  # Other threads may see streamed stores late, unless they are fenced.
-                self._builder.call(ir.Function(self.module, ir.FunctionType(ir.VoidType(), []), "llvm.x86.sse.sfence"), [])
+                self._builder.call(
+                    ir.Function(self.module, ir.FunctionType(ir.VoidType(), []), "llvm.x86.sse.sfence"), []
+                )
             self._builder.ret_void()
         module = binding.parse_assembly(str(self.module))
         module.triple = binding.get_process_triple()

@@ -102,6 +102,13 @@ def _dispersion(root: bool) -> Model:
     return lambda site, a: noise.dispersion(site, a["self"], _dims(a["self"], a.get("dim")), root)
 
 
+def _gated_slope(site: Site, _: Arguments) -> list[Term]:
+    """The slope of x * s(x) is s + x * s', in which s and its complement are only accurate to their range."""
+    grad, x = site.operands
+    # From 17 on, the complement is below fp32's last bit.
+    return noise.absolute(site, grad.abs() * (0.5 + x.abs() * (x.abs() < 17)))
+
+
 def _plain(model: noise.Noise) -> Model:
     return lambda site, _: model(site)
 
@@ -127,6 +134,7 @@ MODELS: dict[str, Model] = {
     # Elu is commonly exp(x) - 1, and sigmoid is commonly built from tanh.
     **dict.fromkeys(["sigmoid", "hardsigmoid", "elu", "celu"], _plain(noise.absolute)),
     **dict.fromkeys(["silu", "gelu", "mish", "hardswish"], _plain(noise.gated)),
+    **dict.fromkeys(["silu_backward", "gelu_backward", "mish_backward"], _gated_slope),
 }
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ Tensors = list[Tensor]
 Change = Callable[[Tensor], Tensor]
 
 FAMILIES = ("given", "scale", "offset", "special", "strides", "shape")
+SAME_VALUES = ("given", "strides", "shape")
 DOMAINS = ("fixed", "finite", "positive", "unit")
 
 # RMS sizes: past the clamps near 7; past 89 and 256, where exp and fp16 squares overflow; and down to where
@@ -40,6 +42,10 @@ class Regime:
     """False where a kernel may fairly refuse, as with an unusual width."""
     planted: float | None = None
     """The NaN or infinity that was put in, if any."""
+
+    @property
+    def evidence(self) -> dict[str, Any]:
+        return {"regime": self.name, "regime_means": self.means}
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,29 @@
+"""Validation: does a kernel refuse the arguments that it must?"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from opassay.checks.answer import Answer
+from opassay.data.cases import Function
+from opassay.data.errors import brief
+from opassay.data.findings import Status
+
+# Any other exception is an accident, such as a misspelt name in the message.
+_REFUSALS = (AssertionError, RuntimeError, TypeError, ValueError)
+
+
+def check_validation(candidate: Function, invalid: Mapping[str, Sequence[Any]]) -> Answer:
+    refused: dict[str, str] = {}
+    problems: dict[str, str] = {}
+    for name, args in invalid.items():
+        try:
+            candidate(*args)
+            problems[name] = f"accepts '{name}'"
+        except _REFUSALS as error:
+            refused[name] = brief(error, 200)
+        except Exception as error:
+            problems[name] = f"breaks on '{name}' with {type(error).__name__}: {brief(error, 120)}"
+    if problems:
+        message = f"Invalid inputs must be refused, and the candidate {'; '.join(problems.values())}."
+        return Answer(Status.FAIL, message, {"fault": "accepted", "accepted": list(problems), "refusals": refused})
+    return Answer(Status.PASS, f"Refused all the invalid inputs: {', '.join(refused)}.", {"refusals": refused})

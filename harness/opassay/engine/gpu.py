@@ -1,0 +1,51 @@
+"""Makes sure, before any case runs, that a run for a GPU will really use one."""
+
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+
+from opassay.data.errors import UsageError
+from opassay.engine.settings import Settings
+from opassay.runners import triton_interpreter
+from opassay.runners.backends import Backend, NotInstalled
+from opassay.runners.child import Breakdown
+from opassay.runners.protocol import Build, NoSuchDevice, Refusal
+
+_PROBE = """<ir_version: 9, opset_import: ["": 17]>
+    probe (float[64, 64] x) => (float[64, 64] y) { y = MatMul(x, x) }"""
+
+
+def provider_of(backend: str) -> str:
+    """torch calls AMD's GPUs cuda too, and onnxruntime reaches them through MIGraphX."""
+    return "migraphx" if backend == "onnxruntime" and torch.version.hip else "cuda"
+
+
+def require_gpu(settings: Settings) -> dict[str, str]:
+    """Returns the backends that have no GPU build here, each with the reason to skip it."""
+    if not torch.cuda.is_available():
+        if torch.version.cuda or torch.version.hip:
+            problem, remedy = "torch finds none", "Check the driver, and that the GPU is visible to this process"
+        else:
+            problem, remedy = f"torch {torch.__version__} is built without one", "Use a CUDA or ROCm build, on a GPU"
+        raise UsageError(f"--device cuda needs a GPU, and {problem}. Nothing was checked. {remedy}.")
+    if triton_interpreter.is_switched_on():
+        raise UsageError(f"{triton_interpreter.SWITCH} would run Triton kernels on the CPU, and not the GPU. Unset it.")
+    lacking = {"openvino": "OpenVINO does not run on CUDA or ROCm."}
+    with (
+        tempfile.TemporaryDirectory(prefix="opassay-") as folder,
+        closing(Backend("onnxruntime", settings.timeout)) as ort,
+    ):
+        path = Path(folder) / "probe.onnx"
+        onnx.save(onnx.parser.parse_model(_PROBE), path)
+        try:
+            ort.execute(Build(path, "fp32", provider_of("onnxruntime")), [{"x": np.ones((64, 64), np.float32)}])
+        except (NotInstalled, Refusal, Breakdown) as error:
+            absent = isinstance(error, NotInstalled | NoSuchDevice)
+            if settings.strict or not absent:
+                raise UsageError(f"onnxruntime does not run on the GPU, so nothing was checked. {error}") from None
+            lacking["onnxruntime"] = str(error)
+    return lacking

@@ -1,0 +1,25 @@
+"""The options of a run of suites, as `opassay run` and the pytest plugin both give them."""
+
+import shlex
+from dataclasses import dataclass
+
+from opassay.engine.collect import Item
+
+
+@dataclass(frozen=True)
+class Settings:
+    paths: tuple[str, ...] = ()
+    device: str = "cpu"
+    seed: int = 0
+    repeats: int = 200
+    rebuilds: int = 0
+    timeout: float = 600.0
+    full: bool = False
+    strict: bool = False
+
+    def replay(self, item: Item) -> str:
+        words = ["opassay", "run", *self.paths, "-k", item.id, *(["--full"] if self.full else [])]
+        for option in ("device", "repeats", "rebuilds"):
+            if getattr(self, option) != getattr(Settings, option):
+                words += [f"--{option}", str(getattr(self, option))]
+        return shlex.join([*words, "--seed", str(self.seed)])

@@ -1,0 +1,189 @@
+"""The pytest plugin: each `@oa.case` becomes one test per candidate, dtype and shape.
+
+pytest loads this in every project where opassay is installed, so it imports nothing heavy until it meets a case.
+"""
+
+import json
+import re
+from dataclasses import asdict, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from opassay.data.cases import DECLARED, Case
+from opassay.data.environment import describe_environment
+from opassay.data.errors import UsageError
+from opassay.data.findings import Finding, Status, exit_code, gravest
+from opassay.data.run_file import Run, prepare_folder, write_run
+
+if TYPE_CHECKING:
+    from opassay.engine.collect import Item
+    from opassay.engine.suite_job import SuiteRun
+
+_IMPORTS = re.compile(rb"^\s*(import|from) opassay\b", re.MULTILINE)
+_DECLARES = re.compile(rb"\b(oa|opassay)\.case\b|^\s*@case\(|\bGraphCase\(", re.MULTILINE)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise pytest.UsageError(f"An --opassay option was given {text!r}. Give a whole number of 0 or more.")
+    return int(text)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("opassay", "cases declared with @opassay.case").addoption
+    add("--opassay-device", choices=["cpu", "cuda"], default="cpu", help="Where to run (default cpu).")
+    add("--opassay-repeats", type=_count, default=200, metavar="N", help="Calls in the stability check (default 200).")
+    add("--opassay-rebuilds", type=_count, default=0, metavar="N", help="Also build each case in N fresh processes.")
+    add("--opassay-full", action="store_true", help="Also run the full-size shapes.")
+    add("--opassay-strict", action="store_true", help="Fail an inconclusive check, which is otherwise a skip.")
+    add("--opassay-timeout", type=_count, default=600, metavar="SECONDS", help="The limit for one item (default 600).")
+    add("--opassay-seed", type=_count, default=0, metavar="N", help="Seed inputs and noise (default 0).")
+    add("--opassay-out", type=Path, metavar="DIR", help="Write DIR/run.json.")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "opassay: an item of an @opassay.case")
+    config.pluginmanager.register(_Cases(config), "opassay-cases")
+    if (out := config.getoption("opassay_out")) and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(_Recorder(config.invocation_params.dir / out), "opassay-recorder")
+
+
+class _Cases:
+    """Collects cases, and keeps the child processes that run them."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+
+    @cached_property
+    def run(self) -> "SuiteRun":
+        """The very runner of `opassay run`, so that the two cannot disagree."""
+        from opassay.engine.settings import Settings
+        from opassay.engine.suite_job import SuiteRun
+
+        names = ("device", "seed", "repeats", "rebuilds", "timeout", "full", "strict")
+        paths = tuple(dict.fromkeys(argument.partition("::")[0] for argument in self._config.args))
+        run = SuiteRun(Settings(paths, **{name: self._config.getoption(f"opassay_{name}") for name in names}))
+        self._config.add_cleanup(run.close)
+        return run
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> Any:
+        """As for `opassay run`, a file with cases need not be called test_something.py."""
+        found = yield
+        if file_path.suffix != ".py" or any(type(each) is pytest.Module for each in found):
+            return found
+        text = file_path.read_bytes()
+        if file_path.name != "conftest.py" and _IMPORTS.search(text) and _DECLARES.search(text):
+            return [*found, _CaseFile.from_parent(parent, path=file_path)]
+        return found
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pycollect_makeitem(self, collector: pytest.Collector, name: str, obj: object) -> list["CaseItem"] | None:
+        """All the cases of a module are collected with the first, since some have no name of their own."""
+        if not isinstance(collector, pytest.Module) or not _holds_cases(name, obj):
+            return None
+        first = next(key for key, value in vars(collector.obj).items() if _holds_cases(key, value))
+        return _items(collector) if name == first else []
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        """A test's id depends on its own file alone, for --lf. Its findings carry a name that is unique in the run."""
+        ours = [item for item in items if isinstance(item, CaseItem)]
+        if not ours:
+            return
+        from opassay.engine.collect import Expander, cases_in
+
+        expander = Expander(full=False)
+        names: dict[tuple[str, int], str] = {}
+        for module in dict.fromkeys(item.getparent(pytest.Module) for item in ours):
+            assert module is not None
+            names |= {(i.source, i.position): i.case for i in expander.items(str(module.path), cases_in(module.obj))}
+        for item in ours:
+            item.item = replace(item.item, case=names.get((item.item.source, item.item.position), item.item.case))
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Any:
+        report = yield
+        if isinstance(item, CaseItem) and call.when == "call":  # As text, which is what crosses to xdist's controller.
+            report.opassay_findings = json.dumps(list(map(asdict, item.findings)))
+        return report
+
+
+def _holds_cases(name: str, value: object) -> bool:
+    return name == DECLARED or issubclass(type(value), Case)  # isinstance would wake a lazy proxy.
+
+
+def _items(module: pytest.Module) -> list["CaseItem"]:
+    from opassay.engine.collect import Expander, cases_in
+
+    cases = cases_in(module.obj)
+    items = Expander(module.config.getoption("opassay_full")).items(str(module.path), cases)
+    return [CaseItem.from_parent(module, name=item.id, item=item, case=cases[item.position][1]) for item in items]
+
+
+class _CaseFile(pytest.Module):
+    """A file that is no test module, so only its cases are taken."""
+
+    def collect(self) -> list["CaseItem"]:
+        return _items(self)
+
+
+class CaseItem(pytest.Item):
+    def __init__(self, *, item: "Item", case: Case, **node: Any) -> None:
+        super().__init__(**node)
+        self.item, self._case = item, case
+        self.findings: list[Finding] = []
+        self.add_marker("opassay")
+
+    def runtest(self) -> None:
+        cases = self.config.pluginmanager.get_plugin("opassay-cases")
+        assert cases is not None
+        try:
+            run = cases.run
+        except UsageError as error:  # No item can run, so it is said once.
+            self.session.shouldfail = "opassay cannot run here"
+            raise pytest.fail.Exception(str(error), pytrace=False) from None
+        self.findings = run.check(self.item, self._case)
+        self.add_report_section("call", "opassay", "\n".join(str(f) for f in self.findings if f.status is Status.PASS))
+        status = gravest(finding.status for finding in self.findings)
+        troubles = [f for f in self.findings if f.status not in (Status.PASS, Status.SKIP)]
+        if status is Status.SKIP:
+            self._skip(self.findings[0].message)
+        if exit_code(self.findings, run.settings.strict):
+            pytest.fail("\n".join(map(str, troubles)), pytrace=False)
+        if troubles:  # A test that could not have failed is not shown green.
+            self._skip(f"inconclusive {troubles[0].check}: {troubles[0].message}")
+
+    def _skip(self, reason: str) -> None:
+        raise pytest.skip.Exception(reason, _use_item_location=True)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        code = getattr(getattr(self._case, "reference", None), "__code__", None)
+        return self.path, code.co_firstlineno - 1 if code and code.co_filename == str(self.path) else 0, self.name
+
+
+class _Recorder:
+    """Gathers the findings of every worker into one run.json."""
+
+    def __init__(self, folder: Path) -> None:
+        try:
+            prepare_folder(folder)
+        except UsageError as error:
+            raise pytest.UsageError(str(error).replace("--out", "--opassay-out")) from None
+        self._folder = folder
+        self._findings: list[Finding] = []
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        rows = json.loads(getattr(report, "opassay_findings", "[]"))
+        self._findings += [Finding(**row | {"status": Status(row["status"])}) for row in rows]
+
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        if session.config.getoption("collectonly"):
+            return
+        if exitstatus not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED) or session.shouldfail:
+            # What was found is kept, with a mark so that it cannot be taken for a whole run.
+            self._findings.append(Finding("pytest", {}, "accuracy", Status.ERROR, "pytest stopped before the end."))
+        write_run(Run(describe_environment(session.config.getoption("opassay_device")), self._findings), self._folder)

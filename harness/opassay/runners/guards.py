@@ -1,0 +1,121 @@
+"""Runs a kernel in prepared memory: its arguments, and whatever it allocates, lie between guard bands."""
+
+import ctypes
+import mmap
+from collections.abc import Collection, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from opassay.data.cases import Function
+from opassay.runners.function import Signature, flatten_outputs, span_of
+
+Side = Literal["before", "after"]
+
+FRESH = "fresh"
+"""Stands for the contents of newly allocated tensors."""
+OWN = "a tensor that it allocated"
+
+# A band is as large as its tensor within these bounds, so that a tile of rows past the end still lands in it.
+_BAND_BYTES = (256 << 10, 4 << 20)
+# What torch's CPU allocator promises, and so what a kernel may rely on.
+_ALIGNMENT = 64
+_UNSET = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
+_FILLED = {"full", "full_like", "new_full", "new_ones", "new_zeros", "ones", "ones_like", "zeros", "zeros_like"}
+
+
+class Guards(TorchDispatchMode):
+    """For one call. Bands and fresh tensors hold the byte `poison`, or zeros where they are not among `only`.
+
+    With a `fence`, that side of every CPU tensor borders on unmapped pages: touching them kills the process.
+    """
+
+    def __init__(self, poison: int = 0, only: Collection[str] | None = None, fence: Side | None = None) -> None:
+        super().__init__()
+        self._poison, self._only, self._fence = poison, only, fence
+        self._bands: list[tuple[str, Side, Tensor, int, int]] = []
+        self.allocations = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # The guard imports torch._dynamo, which takes seconds.
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Otherwise torch.compile would step aside, and eager code would be checked in its place.
+
+    def call(self, function: Function, signature: Signature, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The outputs, followed by the arguments as the call left them."""
+        copies = [self._moved(x, argument.name) for x, argument in zip(tensors, signature.arguments, strict=True)]
+        with self:
+            result = function(*signature.args(copies))
+        return flatten_outputs([result, copies])
+
+    def trampled(self) -> tuple[str, Side, int] | None:
+        """The first tensor with a changed band, the side, and how many elements out the change reaches."""
+        for name, side, band, byte, itemsize in self._bands:
+            if band.numel() and any(int(extreme) != byte for extreme in band.aminmax()):
+                changed = (band != byte).nonzero()
+                reach = int(changed[-1]) + 1 if side == "after" else len(band) - int(changed[0])
+                return name, side, -(-reach // itemsize)
+        return None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace != "aten" and (key := _kernel_key(func, args, kwargs)):
+            with self:  # A mode is off inside the operators that it sees, and a custom one allocates there.
+                return func._op_dk(key, *args, **kwargs)
+        result = func(*args, **kwargs)
+        name = func.overloadpacket.__name__
+        if (name in _UNSET or name in _FILLED) and "out" not in kwargs and _is_plain(result):
+            self.allocations += 1
+            return self._moved(result, OWN, unset=name in _UNSET)
+        return result
+
+    def _byte(self, name: str) -> int:
+        return self._poison if self._only is None or name in self._only else 0
+
+    def _moved(self, x: Tensor, name: str, unset: bool = False) -> Tensor:
+        """The copy has a storage of its own size, as the original's would seem to the kernel."""
+        if not _is_plain(x):
+            return x.clone()
+        content = span_of(x).view(torch.uint8)
+        size, band = len(content), min(max(len(content), _BAND_BYTES[0]), _BAND_BYTES[1])
+        band += -band % mmap.PAGESIZE
+        if self._fence and x.is_cpu:
+            buffer, start = _fenced(size, band, self._fence)
+        else:
+            buffer, start = torch.empty(size + 2 * band, dtype=torch.uint8, device=x.device), band
+        sides: dict[Side, Tensor] = {"before": buffer[:start], "after": buffer[start + size :]}
+        for side, part in sides.items():
+            self._bands.append((name, side, part.fill_(self._byte(name)), self._byte(name), x.itemsize))
+        buffer[start : start + size] = self._byte(FRESH) if unset else content
+        storage = buffer.untyped_storage()[start : start + size]
+        return torch.empty(0, dtype=x.dtype, device=x.device).set_(storage, 0, x.shape, x.stride())
+
+
+def _is_plain(x: Tensor) -> bool:
+    ordinary = type(x) is Tensor and x.layout is torch.strided and (x.is_cpu or x.is_cuda) and x.numel() > 0
+    return ordinary and not (x.is_conj() or x.is_neg() or x.is_quantized)
+
+
+def _kernel_key(func: Any, args: Any, kwargs: Any) -> Any:
+    """The dispatch key under which a custom operator has its own code, if it has one."""
+    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+    if not tensors or any(type(x) not in (Tensor, torch.nn.Parameter) or x.is_meta for x in tensors):
+        return None
+    key = torch.DispatchKey.CUDA if any(x.is_cuda for x in tensors) else torch.DispatchKey.CPU
+    return key if torch._C._dispatch_has_computed_kernel_for_dispatch_key(func.name(), key.name) else None
+
+
+def _fenced(size: int, band: int, side: Side) -> tuple[Tensor, int]:
+    """Whole pages between two unmapped bands, and where in them to start so as to touch `side`."""
+    inner = size + -size % mmap.PAGESIZE
+    buffer = torch.frombuffer(mmap.mmap(-1, inner + 2 * band), dtype=torch.uint8, offset=band, count=inner)
+    for address in (buffer.data_ptr() - band, buffer.data_ptr() + inner):
+        if ctypes.CDLL(None).mprotect(ctypes.c_void_p(address), ctypes.c_size_t(band), 0):
+            raise MemoryError("mprotect failed")
+    return buffer, 0 if side == "before" else (inner - size) // _ALIGNMENT * _ALIGNMENT

@@ -1,0 +1,159 @@
+"""Triton's interpreter, made fit to be judged. It runs a GPU kernel's own source on the CPU.
+
+As it comes, it holds bf16 and fp8 as plain integers: their casts truncate, and their arithmetic is nonsense. Its
+autotuner also needs a GPU. All of this goes through private parts of Triton, which the tests pin.
+"""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from typing import Any
+from unittest import SkipTest
+from unittest.mock import patch
+
+import ml_dtypes
+import numpy as np
+
+SWITCH = "TRITON_INTERPRET"
+
+_NARROW = {
+    "bf16": ml_dtypes.bfloat16,
+    "fp8e4nv": ml_dtypes.float8_e4m3fn,
+    "fp8e5": ml_dtypes.float8_e5m2,
+    "fp8e4b8": ml_dtypes.float8_e4m3fnuz,
+    "fp8e5b16": ml_dtypes.float8_e5m2fnuz,
+}
+
+
+@dataclass
+class Interpreter:
+    launches: int = 0
+    configs: int = 1
+    """The most configurations that an autotuned kernel has offered."""
+    choice: int = 0
+    """Which of them runs, since nothing can be timed."""
+    most_programs: float = math.inf
+    """A larger launch raises `SkipTest`."""
+
+
+def is_switched_on() -> bool:
+    return os.environ.get(SWITCH, "").lower() in ("1", "true", "on", "yes", "y")
+
+
+@contextmanager
+def watched() -> Iterator[Interpreter]:
+    """Corrects the interpreter for the duration, if it is switched on, and tells whether it was used."""
+    state = Interpreter()
+    with ExitStack() as stack:
+        if is_switched_on() and find_spec("triton"):
+            for owner, name, replacement in (*_arithmetic(), *_launching(state)):
+                stack.enter_context(patch.object(owner, name, replacement, create=True))
+            stack.enter_context(np.errstate(all="ignore"))  # A GPU overflows in silence.
+        yield state
+
+
+def _arithmetic() -> list[tuple[Any, str, Any]]:
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    builder, handle, plain_dtype = interpreter.InterpreterBuilder, interpreter.TensorHandle, interpreter._get_np_dtype
+    plain_sum = interpreter.ReduceOps.sum
+
+    def numpy_dtype(kind: Any) -> np.dtype:
+        narrow = _NARROW.get(kind.scalar.name)
+        return np.dtype(narrow) if narrow else plain_dtype(kind)
+
+    def bits(x: np.ndarray) -> np.ndarray:
+        return x.view(f"u{x.itemsize}")
+
+    def load(self: Any, pointers: Any, mask: Any, other: Any, *_: Any) -> Any:
+        kind = pointers.get_element_ty()
+        dtype = numpy_dtype(kind)
+        fill = bits(np.zeros(pointers.data.shape, dtype) if other is None else other.data)
+        return handle(interpreter._interpreter.load(pointers.data, mask.data, fill, fill.dtype).view(dtype), kind)
+
+    def store(self: Any, pointers: Any, value: Any, mask: Any, *_: Any) -> None:
+        interpreter._interpreter.store(pointers.data, bits(value.data), mask.data)
+
+    def convert(self: Any, source: Any, kind: Any, rounding: Any = None) -> Any:
+        target, values = numpy_dtype(kind), source.data
+        if values.dtype.type in _NARROW.values():
+            values = values.astype(np.float32)
+        if kind.scalar.is_fp8():  # GPUs saturate.
+            largest = float(ml_dtypes.finfo(target).max)
+            values = np.clip(values, -largest, largest)
+        result = values.astype(target)
+        if rounding == interpreter._ir.ROUNDING_MODE.RTZ:
+            too_large = np.abs(result.astype(np.float64)) > np.abs(values)
+            result = (bits(result) - too_large).view(target)
+        return handle(result, kind.scalar)
+
+    def dot(self: Any, a: Any, b: Any, total: Any, *_: Any) -> Any:
+        wide = np.promote_types(total.data.dtype, np.float32) if total.dtype.is_floating() else total.data.dtype
+        product = np.matmul(a.data.astype(wide), b.data.astype(wide)) + total.data
+        return handle(product.astype(total.data.dtype), total.dtype.scalar)
+
+    def add_up(self: Any, x: Any) -> Any:
+        """numpy would add bf16 in a line, which errs far more than a GPU's tree."""
+        if not x.dtype.is_bf16():
+            return plain_sum(self, x)
+        return self.to_tensor(x.handle.data.astype(np.float32).sum(self.axis, keepdims=self.keep_dims), x.dtype)
+
+    return [
+        (interpreter, "_get_np_dtype", numpy_dtype),
+        (interpreter.ReduceOps, "sum", add_up),
+        (builder, "create_masked_load", load),
+        (builder, "create_masked_store", store),
+        (builder, "cast_impl", convert),
+        (builder, "create_fp_to_fp", convert),
+        (builder, "create_dot", dot),
+        (builder, "get_bf16", lambda self, value: convert(self, self.get_fp32(value), tl.bfloat16)),
+    ]
+
+
+def _launching(state: Interpreter) -> list[tuple[Any, str, Any]]:
+    from triton.runtime import interpreter
+    from triton.runtime.autotuner import Autotuner
+
+    plain_grid, plain_run = interpreter.InterpreterBuilder.set_grid_dim, Autotuner.run
+    plain_language, plain_tensor = interpreter._patch_lang, interpreter._patch_lang_tensor
+    prepared: set[int] = set()
+
+    def start(self: Any, *grid: int) -> None:
+        state.launches += 1
+        prepared.clear()
+        if math.prod(grid) > state.most_programs:
+            raise SkipTest(f"A launch of {math.prod(grid):,} programs is too slow in Triton's interpreter. Use a GPU.")
+        plain_grid(self, *grid)
+
+    def run_one_config(self: Any, *args: Any, **kwargs: Any) -> Any:
+        self.nargs = dict(zip(self.arg_names, args, strict=False))
+        configs = self.prune_configs(kwargs)
+        state.configs = max(state.configs, len(configs))
+        with patch.object(self, "configs", [configs[state.choice % len(configs)]]):
+            return plain_run(self, *args, **kwargs)
+
+    def call_helper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Triton prepares its language anew for every call of a helper, which is most of a small kernel's time."""
+        if id(self.fn.__globals__) not in prepared:
+            prepared.add(id(self.fn.__globals__))
+            plain_language(self.fn)
+        return self.rewrite()(*args, **kwargs)
+
+    def prepare_tensor(tensor: Any, *rest: Any) -> None:
+        """Triton 3.6 cannot loop up to an argument under numpy 2.4 or later."""
+        plain_tensor(tensor, *rest)
+        tensor.__index__ = lambda self: int(self.handle.data.item())
+
+    builder = interpreter.interpreter_builder
+    return [
+        # It works out every integer overflow, for assertions that are off unless debugging.
+        (builder, "options", replace(builder.options, sanitize_overflow=builder.options.debug)),
+        (interpreter, "_patch_lang_tensor", prepare_tensor),
+        (interpreter.InterpreterBuilder, "set_grid_dim", start),
+        (interpreter.InterpretedFunction, "__call__", call_helper),
+        (Autotuner, "run", run_one_config),
+    ]
