@@ -20,7 +20,8 @@ def keep_freed_memory():
 
 
 def on_cpu(function):
-    function()  # Its threads are awake, and those of the last contender have gone to sleep.
+    time.sleep(0.01)  # The last contender's threads stop spinning,
+    function()  # and this one's wake up.
     start = time.perf_counter()
     function()
     return time.perf_counter() - start

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+# Which products the compiler fuses could depend on the tile, and so on the autotuner's luck. Only tl.fma fuses.
+SAME_BITS = {"enable_fp_fusion": False}
+
 
 def on_device_of(x: Tensor) -> AbstractContextManager[Any]:
     """Triton launches on the current GPU, wherever its arguments are."""

@@ -2,6 +2,7 @@
 
 import platform
 import subprocess
+import sys
 from contextlib import suppress
 from datetime import UTC, datetime
 from importlib import metadata
@@ -20,6 +21,7 @@ def describe_environment(device: str) -> dict[str, Any]:
         "commit": _commit(),
         "device": device,
         "processor": _processor(),
+        **_gpu(device),
         "platform": f"{platform.system()} {platform.machine()}",
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "versions": versions,
@@ -32,6 +34,13 @@ def _commit() -> str:
         command = ["git", "rev-parse", "--verify", "HEAD"]
         return subprocess.run(command, capture_output=True, text=True, check=True, timeout=10).stdout.strip()
     return "unknown"
+
+
+def _gpu(device: str) -> dict[str, str]:
+    torch = sys.modules.get("torch")  # A process that has not imported it has used no GPU through it.
+    if device == "cuda" and torch and torch.cuda.is_available():
+        return {"gpu": torch.cuda.get_device_name()}
+    return {}
 
 
 def _processor() -> str:

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from opassay_kernels.glu import reference
-from opassay_kernels.launch import on_device_of, size_class
+from opassay_kernels.launch import SAME_BITS, on_device_of, size_class
 
 _ALPHA, _LIMIT = tl.constexpr(reference.GPT_OSS_ALPHA), tl.constexpr(reference.GPT_OSS_LIMIT)
 _LINEAR, _CUBIC = tl.constexpr(reference.GELU_LINEAR), tl.constexpr(reference.GELU_CUBIC)
@@ -15,7 +15,7 @@ _WIDEST = 1024
 
 # TILE is the outputs of one program. Every thread has one or two 16-byte loads of each half in flight.
 _tuned = triton.autotune(
-    [triton.Config({"TILE": tile}, num_warps=warps) for tile, warps in ((4096, 8), (2048, 8), (2048, 4), (1024, 4))],
+    [triton.Config({"TILE": tile}, num_warps=warps) for tile, warps in ((4096, 8), (2048, 8), (1024, 4))],
     key=["width", "size", "ACTIVATION"],
 )
 
@@ -40,11 +40,11 @@ def _launch(kernel: Any, x: Tensor, y: Tensor, more: tuple[Any, ...], activation
         return (triton.cdiv(rows, meta["TILE"] // columns) * triton.cdiv(width, columns),)
 
     with on_device_of(x):
-        kernel[grid](x, y, rows, width, size_class(rows), *more, activation, gate_first, columns)
+        kernel[grid](x, y, rows, width, size_class(rows), *more, activation, gate_first, columns, **SAME_BITS)
 
 
 @triton.jit
-def _tile(width: Any, TILE: tl.constexpr, COLUMNS: tl.constexpr) -> Any:
+def _tile(width: tl.tensor, TILE: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """This program's rows and its first column, in 64 bits, so that tensors may pass 2**31 elements."""
     program, across = tl.program_id(0).to(tl.int64), (tl.cast(width, tl.int64) + COLUMNS - 1) // COLUMNS
     row = program // across * (TILE // COLUMNS) + tl.arange(0, TILE // COLUMNS)
@@ -53,15 +53,15 @@ def _tile(width: Any, TILE: tl.constexpr, COLUMNS: tl.constexpr) -> Any:
 
 @triton.jit
 def _load(
-    rows: Any,
-    live: Any,
-    start: Any,
-    width: Any,
-    step: Any,
+    rows: tl.tensor,
+    live: tl.tensor,
+    start: tl.tensor,
+    width: tl.tensor,
+    step: tl.tensor,
     PAIRED: tl.constexpr,
     FIRST: tl.constexpr,
     COLUMNS: tl.constexpr,
-) -> Any:
+) -> tuple[tl.tensor, tl.tensor]:
     """The gate, and what it multiplies."""
     if PAIRED:  # One wide load and a split, since loads of every other element cannot be vectorised.
         column = 2 * start + tl.arange(0, 2 * COLUMNS)[None, :]
@@ -77,7 +77,7 @@ def _load(
 
 
 @triton.jit
-def _clamped(g: Any, up: Any, ACTIVATION: tl.constexpr) -> Any:
+def _clamped(g: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     if ACTIVATION == "gpt_oss":  # tl.minimum would swallow a NaN.
         g = tl.where(g > _LIMIT, _LIMIT, g)
         up = tl.where(up > _LIMIT, _LIMIT, tl.where(up < -_LIMIT, -_LIMIT, up)) + 1.0
@@ -85,7 +85,7 @@ def _clamped(g: Any, up: Any, ACTIVATION: tl.constexpr) -> Any:
 
 
 @triton.jit
-def _share(g: Any, ACTIVATION: tl.constexpr) -> Any:
+def _share(g: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Each activation is g * share(g). Returns the share and its slope."""
     if ACTIVATION == "gelu":
         share = 0.5 + 0.5 * tl.erf(g * 0.7071067811865476)
@@ -107,13 +107,13 @@ def _share(g: Any, ACTIVATION: tl.constexpr) -> Any:
 @_tuned
 @triton.jit(do_not_specialize=["rows", "size"])
 def _forward(
-    x: Any,
-    y: Any,
-    rows: Any,
-    width: Any,
-    size: Any,
-    x_row: Any,
-    x_step: Any,
+    x: tl.tensor,
+    y: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    size: tl.tensor,
+    x_row: tl.tensor,
+    x_step: tl.tensor,
     ACTIVATION: tl.constexpr,
     FIRST: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -130,16 +130,16 @@ def _forward(
 @_tuned
 @triton.jit(do_not_specialize=["rows", "size"])
 def _backward(
-    x: Any,
-    y: Any,
-    rows: Any,
-    width: Any,
-    size: Any,
-    x_row: Any,
-    x_step: Any,
-    grad: Any,
-    grad_row: Any,
-    grad_step: Any,
+    x: tl.tensor,
+    y: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    size: tl.tensor,
+    x_row: tl.tensor,
+    x_step: tl.tensor,
+    grad: tl.tensor,
+    grad_row: tl.tensor,
+    grad_step: tl.tensor,
     ACTIVATION: tl.constexpr,
     FIRST: tl.constexpr,
     COLUMNS: tl.constexpr,

@@ -1,12 +1,10 @@
 """RoPE in Triton: one pass over the input, in fp32. Each program reads its tables once, for several heads."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from opassay_kernels.launch import on_device_of, size_class
+from opassay_kernels.launch import SAME_BITS, on_device_of, size_class
 from opassay_kernels.rope.strides import broadcast_strides
 
 # Pairs, and passed features, that one program takes from a row. Longer rows are shared among programs.
@@ -37,21 +35,22 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, width: int, a
             *(*strides[0], *strides[1], *strides[2], *strides[3][:3]),
             *(heads, length, size_class(batch * heads * length), features, width, pieces),
             *(interleaved, cos.shape[-1] == width, adjoint, pairs, passed, group, row_size),
+            **SAME_BITS,
         )
     return y
 
 
 @triton.jit
 def _pairs(
-    rows: Any,
-    live: Any,
-    step: Any,
-    start: Any,
+    rows: tl.tensor,
+    live: tl.tensor,
+    step: tl.tensor,
+    start: tl.tensor,
     WIDTH: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     FULL: tl.constexpr,
     PAIRS: tl.constexpr,
-) -> Any:
+) -> tuple[tl.tensor, tl.tensor]:
     """Both members of PAIRS pairs from `start`, in fp32. Unless FULL, a row has one entry for the two."""
     if INTERLEAVED and FULL:  # One wide load and a split, since loads of every other element cannot be vectorised.
         column = 2 * start + tl.arange(0, 2 * PAIRS)[None, None, :]
@@ -73,28 +72,28 @@ def _pairs(
 )
 @triton.jit(do_not_specialize=["heads", "length", "size"])
 def _rotate(
-    x: Any,
-    cos: Any,
-    sin: Any,
-    y: Any,
-    x_batch: Any,
-    x_head: Any,
-    x_row: Any,
-    x_step: Any,
-    cos_batch: Any,
-    cos_head: Any,
-    cos_row: Any,
-    cos_step: Any,
-    sin_batch: Any,
-    sin_head: Any,
-    sin_row: Any,
-    sin_step: Any,
-    y_batch: Any,
-    y_head: Any,
-    y_row: Any,
-    heads: Any,
-    length: Any,
-    size: Any,
+    x: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    y: tl.tensor,
+    x_batch: tl.tensor,
+    x_head: tl.tensor,
+    x_row: tl.tensor,
+    x_step: tl.tensor,
+    cos_batch: tl.tensor,
+    cos_head: tl.tensor,
+    cos_row: tl.tensor,
+    cos_step: tl.tensor,
+    sin_batch: tl.tensor,
+    sin_head: tl.tensor,
+    sin_row: tl.tensor,
+    sin_step: tl.tensor,
+    y_batch: tl.tensor,
+    y_head: tl.tensor,
+    y_row: tl.tensor,
+    heads: tl.tensor,
+    length: tl.tensor,
+    size: tl.tensor,
     FEATURES: tl.constexpr,
     WIDTH: tl.constexpr,
     PIECES: tl.constexpr,
@@ -129,7 +128,6 @@ def _rotate(
         tl.store(target + rest, kept, live & (rest < FEATURES))
     if ADJOINT:
         sin_a, sin_b = -sin_b, -sin_a
-    # The fusing is spelled out, so that every tile size gives the same bits.
     first, second = (
         tl.fma(a, cos_a.broadcast_to(a.shape), -b * sin_a),
         tl.fma(b, cos_b.broadcast_to(a.shape), a * sin_b),

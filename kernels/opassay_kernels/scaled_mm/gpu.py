@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from opassay_kernels.launch import on_device_of, size_class
+from opassay_kernels.launch import SAME_BITS, on_device_of, size_class
 
 # One depth for every tile shape, so that the order of the sum, and so its bits, do not depend on the tuning.
 _DEPTH = tl.constexpr(128)
@@ -27,6 +27,7 @@ def multiply(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tenso
             *(a, b, scale_a, scale_b, bias, y, m, n, k, size_class(m)),
             *(a.stride(0), b.stride(1), scale_a.stride(0), scale_b.stride(1), 0 if bias is None else bias.stride(0)),
             *(k % _DEPTH.value == 0, torch.finfo(y.dtype).max if y.itemsize == 1 else None),
+            **SAME_BITS,
         )
 
 
@@ -41,21 +42,21 @@ def _configs(amd: bool) -> list[Any]:
 @triton.autotune(_configs(amd=torch.version.hip is not None), key=["n", "k", "size"])
 @triton.jit(do_not_specialize=["m", "size"])
 def _multiply(
-    a: Any,
-    b: Any,
-    scale_a: Any,
-    scale_b: Any,
-    bias: Any,
-    y: Any,
-    m: Any,
-    n: Any,
-    k: Any,
-    size: Any,
-    a_row: Any,
-    b_column: Any,
-    scale_a_step: Any,
-    scale_b_step: Any,
-    bias_step: Any,
+    a: tl.tensor,
+    b: tl.tensor,
+    scale_a: tl.tensor,
+    scale_b: tl.tensor,
+    bias: tl.tensor,
+    y: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    size: tl.tensor,
+    a_row: tl.tensor,
+    b_column: tl.tensor,
+    scale_a_step: tl.tensor,
+    scale_b_step: tl.tensor,
+    bias_step: tl.tensor,
     WHOLE: tl.constexpr,
     LARGEST: tl.constexpr,
     ROWS: tl.constexpr,
