@@ -4,8 +4,8 @@ MODEL ?= tests/corpus/models/llama/model.onnx
 
 .PHONY: run test lint scorecard
 
-run: .venv/.ready  ## The built-in suite, then one model; choose yours with MODEL=path.
-	$(BIN)/opassay run --out opassay-out/suite
+run: .venv/.ready  ## The SwiGLU cases of the built-in suite, then one model; choose yours with MODEL=path.
+	$(BIN)/opassay run -k swiglu --out opassay-out/suite
 	$(BIN)/opassay check "$(MODEL)" --out opassay-out/model
 
 test: .venv/.ready

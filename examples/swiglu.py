@@ -1,4 +1,4 @@
-"""A kernel under opassay. Run it with: opassay run examples/swiglu.py"""
+"""A kernel under opassay. Run it with `pytest examples` or `opassay run examples`."""
 
 import torch
 import torch.nn.functional as F

@@ -14,6 +14,40 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # The workers already fill the cores.
     os.environ["OMP_NUM_THREADS"] = "1"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def interpreter_without_a_gpu():
+    """Triton reads this when it is first imported, so no test module imports it at its top."""
+    import torch
+
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture
+def interpreter():
+    from opassay.runners.triton_interpreter import is_switched_on, watched
+
+    pytest.importorskip("triton")
+    if not is_switched_on():
+        pytest.skip("With a GPU, Triton compiles its kernels.")
+    with watched() as state:
+        yield state
+
+
+@pytest.fixture
+def run_cases(cli, tmp_path):
+    """Runs `opassay run` on a module with this text, and returns its findings by case, candidate and check."""
+    from opassay.data.run_file import read_run
+
+    def run(text, *options):
+        (tmp_path / "cases.py").write_text(f"import torch\nimport opassay as oa\n{text}")
+        result = cli("run", tmp_path / "cases.py", "--out", tmp_path / "out", *options)
+        assert (tmp_path / "out/run.json").exists(), result.output
+        return {(f.case, f.variant["candidate"], f.check): f for f in read_run(tmp_path / "out").findings}
+
+    return run
+
+
 @pytest.fixture(scope="session")
 def backend():
     """Returns the backend of a name. Each is started once."""

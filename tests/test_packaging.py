@@ -18,7 +18,7 @@ def test_the_wheel_runs_its_suite_away_from_the_checkout(tmp_path):
     assert packages == {"opassay", "opassay_kernels", "opassay_fusions", "opassay_suites"}
     # -S skips the .pth file through which an editable install would supply the checkout.
     search = os.pathsep.join([str(tmp_path / "site"), sysconfig.get_path("purelib")])
-    command = [sys.executable, "-S", "-m", "opassay", "run", "-k", "swiglu and fp32 and not (openvino or onnxruntime)"]
+    command = [sys.executable, "-S", "-m", "opassay", "run", "-k", "swiglu-glu-fp32 or swiglu_graph-torch"]
     result = subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": search}, capture_output=True)
     assert result.returncode == 0, result.stderr
-    assert b"3 passed, 0 failed" in result.stdout
+    assert b"6 passed, 0 failed" in result.stdout

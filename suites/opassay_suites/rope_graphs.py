@@ -8,7 +8,7 @@ import onnx
 from opassay.data.cases import GraphCase
 from opassay_suites.inputs import rotation
 
-BATCH, HEADS, LENGTH, WIDTH = 2, 3, 13, 64
+BATCH, HEADS, LENGTH, WIDTH = 2, 3, 13, 80
 
 
 def graph(name: str, body: str, layout: str, full: bool, rotary: int = WIDTH) -> GraphCase:
@@ -54,5 +54,5 @@ rope_gptj_graph = graph(
         rotated = Reshape(turned, flat)  y = Concat<axis = -1>(rotated, rest)""",
     "interleaved",
     False,
-    rotary=16,
+    rotary=64,
 )

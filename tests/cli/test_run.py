@@ -56,11 +56,11 @@ def test_the_run_goes_on_after_a_crash(cli, cases, tmp_path):
         ("steady", "varies", "stability"),
     ]
     assert "SIGSEGV" in failed["double", "crashes", "accuracy"].message
-    assert sum(f.case == "shapes" and f.status == "pass" for f in findings) == 2 * 2 * 2
-    assert [f.status for f in findings if f.case == "unsteady"] == ["pass", "pass"]
+    assert sum(f.case == "shapes" and f.status == "pass" for f in findings) == 2 * 2 * 5
+    assert [f.status for f in findings if f.case == "unsteady"] == ["pass"] * 4
     wrong = failed["double", "wrong", "accuracy"]
     again = cli(*shlex.split(wrong.evidence["replay"])[1:])
-    assert wrong.message in again.output and "0 passed, 1 failed" in again.output
+    assert wrong.message in again.output and "1 passed, 1 failed" in again.output
 
 
 def test_a_hung_kernel_times_out(cli, cases):

@@ -67,7 +67,7 @@ class Guards(TorchDispatchMode):
         kwargs = kwargs or {}
         if func.namespace != "aten" and (key := _kernel_key(func, args, kwargs)):
             with self:  # A mode is off inside the operators that it sees, and a custom one allocates there.
-                return func._op_dk(key, *args, **kwargs)
+                return func.redispatch(torch.DispatchKeySet(key), *args, **kwargs)
         result = func(*args, **kwargs)
         name = func.overloadpacket.__name__
         if (name in _UNSET or name in _FILLED) and "out" not in kwargs and _is_plain(result):

@@ -132,13 +132,16 @@ def loadable(x: Tensor) -> Tensor:
 
 
 def streams(y: Tensor, *offsets: int) -> bool:
-    """Whether to write `y` past the caches, which saves reading it first. `offsets` are where stores begin in it.
-
-    Only on AMD's processors, where that was measured to gain. Some of Intel's stream more slowly than they store.
-    """
-    if y.nbytes < _STREAM_BYTES or not binding.get_host_cpu_name().startswith("znver"):
+    """Whether to write `y` past the caches, which saves reading it first. `offsets` are where stores begin in it."""
+    if y.nbytes < _STREAM_BYTES or not _streaming_pays():
         return False
     return not y.data_ptr() % (LANES * y.itemsize) and not any(offset % LANES for offset in offsets)
+
+
+@cache
+def _streaming_pays() -> bool:
+    """Only on AMD's processors, where it was measured. Some of Intel's stream more slowly than they store."""
+    return bool(binding.get_host_cpu_name().startswith("znver"))
 
 
 def output_like(x: Tensor, shape: Sequence[int]) -> Tensor:

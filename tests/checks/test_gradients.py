@@ -1,0 +1,108 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from opassay.checks.gradients import check_gradients
+from opassay.checks.kernel_subject import Options, Subject
+
+
+def with_backward(forward, backward):
+    class Kernel(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, *args):
+            ctx.save_for_backward(*args)
+            return forward(*args)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return backward(grad, *ctx.saved_tensors)
+
+    return Kernel.apply
+
+
+def silu_slope(grad, x):
+    s = x.float().sigmoid()
+    return (grad * s * (1 + x * (1 - s))).to(x.dtype)
+
+
+def answer_for(candidate, reference=F.silu, count=1, dtype=torch.float32, required=False, domains=None):
+    args = [torch.randn(9, 24, generator=torch.Generator().manual_seed(i)).to(dtype) for i in range(count)]
+    return check_gradients(Subject(candidate, reference, args, Options(domains or {})), required)
+
+
+def norm(x):
+    return F.layer_norm(x, x.shape[-1:])
+
+
+def norm_slope(grad, x):
+    g, x = grad.float(), x.float()
+    scale = (x.var(-1, correction=0, keepdim=True) + 1e-5).rsqrt()
+    unit = (x - x.mean(-1, keepdim=True)) * scale
+    return ((g - g.mean(-1, keepdim=True) - unit * (g * unit).mean(-1, keepdim=True)) * scale).to(grad.dtype)
+
+
+def softmax_slope(grad, x):
+    y = x.softmax(-1).float()
+    return (y * (grad - (y * grad).sum(-1, keepdim=True))).to(x.dtype)
+
+
+def gelu_slope(grad, x):
+    x = x.float()
+    return (grad * (0.5 + 0.5 * torch.erf(x / 2**0.5) + x * torch.exp(-x * x / 2) * 0.3989422804)).to(grad.dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("forward", "backward"),
+    [
+        (F.silu, silu_slope),
+        (F.gelu, gelu_slope),
+        (norm, norm_slope),
+        (lambda x: x.softmax(-1), softmax_slope),
+        (torch.tanh, lambda grad, x: (grad * (1 - x.float().tanh().square())).to(x.dtype)),
+        (torch.relu, lambda grad, x: grad * (x > 0)),
+    ],
+    ids=["silu", "gelu", "norm", "softmax", "tanh", "relu"],
+)
+def test_honest_backwards_pass(forward, backward, dtype):
+    answer = answer_for(with_backward(forward, backward), forward, dtype=dtype)
+    assert answer.status == "pass", (answer.message, answer.evidence)
+    assert len(answer.evidence["regimes"]) > 10
+
+
+def as_if_contiguous(grad):
+    return grad.as_strided(grad.shape, (grad.shape[1], 1))
+
+
+@pytest.mark.parametrize(
+    ("backward", "regime"),
+    [
+        (lambda grad, x: grad * x.sigmoid(), "given"),
+        (lambda grad, x: silu_slope(grad, x) * 1.0001, "given"),
+        (lambda grad, x: silu_slope(torch.ones_like(grad), x), "given"),
+        (lambda grad, x: None, "given"),
+        (lambda grad, x: 1 / 0, "given"),
+        (lambda grad, x: grad * (1 + (1 + x) * (-x).exp()) / (1 + (-x).exp()) ** 2, "arg0:rms=300"),
+        (lambda grad, x: silu_slope(as_if_contiguous(grad), x), "incoming"),
+    ],
+    ids=["no product rule", "scaled", "ignores the gradient", "none", "raises", "overflows", "assumes contiguous"],
+)
+def test_wrong_backwards_fail(backward, regime):
+    answer = answer_for(with_backward(F.silu, backward))
+    assert (answer.status, answer.evidence["regime"]) == ("fail", regime)
+
+
+def test_a_detached_factor_fails():
+    answer = answer_for(lambda x: x * x.sigmoid().detach())
+    assert answer.status == "fail" and "the gradient of arg0" in answer.message
+
+
+def test_a_fixed_argument_needs_no_gradient():
+    candidate = with_backward(torch.mul, lambda grad, x, y: (grad * y, None))
+    assert answer_for(candidate, torch.mul, 2, domains={1: "fixed"}).status == "pass"
+    assert "the gradient of arg1" in answer_for(candidate, torch.mul, 2).message
+
+
+@pytest.mark.parametrize("candidate", [lambda x: F.silu(x.detach()), lambda x: torch.from_numpy(F.silu(x).numpy())])
+def test_no_backward_fails_only_where_one_is_required(candidate):
+    assert [answer_for(candidate, required=required).status for required in (False, True)] == ["skip", "fail"]

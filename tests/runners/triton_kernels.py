@@ -1,0 +1,57 @@
+"""Small Triton kernels for the tests of the interpreter and of the memory check."""
+
+import torch
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _convert(x, y, count, TO_ZERO: tl.constexpr):
+    i = tl.arange(0, 65536)
+    values = tl.load(x + i, i < count)
+    if TO_ZERO:
+        values = values.to(y.dtype.element_ty, fp_downcast_rounding="rtz")
+    tl.store(y + i, values, i < count)
+
+
+def convert(x, dtype, to_zero=False):
+    y = torch.empty_like(x, dtype=dtype)
+    _convert[(1,)](x, y, len(x), to_zero)
+    return y
+
+
+@triton.jit
+def _narrow_arithmetic(x, y, rounds):
+    i = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
+    values = tl.load(x + i)
+    for _ in range(rounds):
+        values = values * values - 0.5
+    tl.store(y + i, tl.dot(values, values) + tl.sum(values, 1)[:, None])
+
+
+def narrow_arithmetic(x):
+    y = torch.empty_like(x)
+    _narrow_arithmetic[(1,)](x, y, 2)
+    return y
+
+
+@triton.autotune([triton.Config({"BLOCK": block}) for block in (64, 32)], key=["count"])
+@triton.jit
+def _double(x, y, count, MASK_LOAD: tl.constexpr, STEP: tl.constexpr, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * (STEP or BLOCK) + tl.arange(0, BLOCK)
+    tl.store(y + i, tl.load(x + i, i < count if MASK_LOAD else None) * 2, i < count)
+
+
+def double(x, mask_load=True, step=0):
+    x = x.contiguous()
+    y = torch.empty_like(x)
+    _double[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x, y, x.numel(), mask_load, step)
+    return y
+
+
+def loads_without_mask(x):
+    return double(x, mask_load=False)
+
+
+def right_for_one_block_size(x):
+    return double(x, step=64)
