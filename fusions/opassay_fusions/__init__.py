@@ -1,3 +1,9 @@
-"""The home of graph passes, one file per pass. It has none at present."""
+"""Graph passes for ONNX. Each takes an `onnx.ModelProto` and returns the rewritten one."""
 
-__all__: list[str] = []
+from opassay_fusions.passes.activation_scaling import activation_scaling
+from opassay_fusions.passes.glu import glu
+from opassay_fusions.passes.rope import rope
+from opassay_fusions.passes.rope_tables import rope_tables_fp32
+from opassay_fusions.passes.shape_chains import shape_chains
+
+__all__ = ["activation_scaling", "glu", "rope", "rope_tables_fp32", "shape_chains"]

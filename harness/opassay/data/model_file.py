@@ -17,6 +17,9 @@ from opassay.data.binding import Spec
 from opassay.data.errors import UsageError, brief
 from opassay.data.files import require_file
 
+KEEP_FP32 = "opassay.keep_fp32"
+"""A node with this key in its metadata is left out when its model is converted to 16 bits."""
+
 
 @dataclass(frozen=True)
 class Model:

@@ -13,7 +13,7 @@ import onnx.inliner
 import onnx.version_converter
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from opassay.data.model_file import Model, graphs_of, reads, subgraphs
+from opassay.data.model_file import KEEP_FP32, Model, graphs_of, reads, subgraphs
 from opassay.oracle.formats import BF16, FP32, Format, coarsest
 from opassay.oracle.graph.control import CONTROL
 from opassay.oracle.graph.node import domain_of, parameter, schema_of
@@ -172,6 +172,8 @@ class _Narrowing:
         """The inputs and outputs of a node that become narrow."""
         schema = schema_of(node, self.opsets)
         if node.op_type in _PASSIVE or any(word in node.op_type for word in _LEFT_ALONE):
+            return [], []
+        if any(entry.key == KEEP_FP32 for entry in node.metadata_props):
             return [], []
         if schema is None:
             self.left.add(node.op_type)

@@ -1,0 +1,1 @@
+"""What can be proved about a graph. Nothing here changes it."""

@@ -1,0 +1,1 @@
+"""One file per pass: its pattern, its conditions and its rewrite."""

@@ -1,0 +1,88 @@
+"""Graph passes. Those that `opassay fuse` can run are registered in the entry-point group `opassay.passes`."""
+
+import pkgutil
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from opassay.data.errors import UsageError
+from opassay.data.plugins import entry_points
+
+
+@dataclass
+class Account:
+    """What a pass did."""
+
+    fired: Counter[str] = field(default_factory=Counter)
+    """By pattern."""
+    refused: list[dict[str, str]] = field(default_factory=list)
+    """The `node` and the `reason` of each near miss."""
+
+
+@dataclass(frozen=True)
+class Pass:
+    """Called with an `onnx.ModelProto`, it returns the rewritten model and leaves its argument as it was."""
+
+    name: str
+    run: Callable[..., Account]
+    """Rewrites an `onnx_ir.Model` in place."""
+    patterns: Sequence[str] = ()
+    after: Sequence[str] = ()
+    """The passes that must come first, if they run at all."""
+    by_default: bool = True
+    options: Mapping[str, float] = field(default_factory=dict)
+    """The keyword arguments of `run`, with their defaults."""
+
+    @property
+    def __name__(self) -> str:
+        return self.name
+
+    def __call__(self, model: onnx.ModelProto, **options: float) -> onnx.ModelProto:
+        return self.accounted(model, **options)[0]
+
+    def accounted(self, model: onnx.ModelProto, **options: float) -> tuple[onnx.ModelProto, Account]:
+        copy = onnx.ModelProto()
+        copy.CopyFrom(model)
+        graph = ir.from_proto(copy)
+        account = self.run(graph, **{**self.options, **options})
+        if account.fired:
+            return ir.to_proto(graph), account
+        copy.CopyFrom(model)
+        return copy, account
+
+
+def registered() -> dict[str, Pass]:
+    return {name: pkgutil.resolve_name(target) for name, target in sorted(entry_points("opassay.passes").items())}
+
+
+def chosen_passes(text: str | None) -> list[tuple[Pass, dict[str, Any]]]:
+    """From `a,b:option=1`, in the order that the passes declare, whatever the order of the text."""
+    known = registered()
+    wanted: dict[str, dict[str, Any]] = {name: {} for name, each in known.items() if each.by_default and text is None}
+    for entry in [] if text is None else text.split(","):
+        name, *settings = entry.strip().split(":")
+        if name not in known:
+            raise UsageError(f"There is no pass '{name}'. Choose from {', '.join(known)}.")
+        wanted[name] = dict(_option(known[name], setting) for setting in settings)
+    try:
+        order = list(TopologicalSorter({name: each.after for name, each in known.items()}).static_order())
+    except CycleError as error:
+        raise UsageError(f"The passes {error.args[1]} each want to follow the other. Mend their `after`.") from None
+    return [(known[name], {**known[name].options, **wanted[name]}) for name in order if name in wanted]
+
+
+def _option(owner: Pass, setting: str) -> tuple[str, float]:
+    key, _, value = setting.partition("=")
+    try:
+        if key in owner.options:
+            return key, float(value)
+    except ValueError:
+        pass
+    examples = ", ".join(f"{owner.name}:{name}={default:g}" for name, default in owner.options.items())
+    remedy = f"Write it like {examples}" if examples else "It has no options"
+    raise UsageError(f"The pass {owner.name} cannot take '{setting}'. {remedy}.")
