@@ -71,3 +71,26 @@ def test_loading_the_plugin_imports_nothing_heavy():
     code = "import sys, opassay.plugin; print(sorted({'torch', 'numpy', 'onnx', 'rich'} & set(sys.modules)))"
     result = subprocess.run([sys.executable, "-c", code], env={"PYTHONPATH": ":".join(sys.path)}, capture_output=True)
     assert result.stdout.strip() == b"[]"
+
+
+def test_marks_apply_and_a_case_inside_a_test_is_warned_of(project):
+    project.makepyfile(
+        test_marked="""
+import pytest, torch, opassay as oa
+wrong = oa.case(torch.cos, inputs=lambda: torch.randn(8))
+
+@pytest.mark.skip(reason="above")
+@wrong
+def above(x): return x.sin()
+
+@wrong
+@pytest.mark.skipif(True, reason="below")
+def below(x): return x.sin()
+
+def test_inside():
+    assert wrong(torch.sin).name == "sin"
+"""
+    )
+    result = project.runpytest("test_marked.py")
+    result.assert_outcomes(skipped=2, passed=1, warnings=1)
+    result.stdout.fnmatch_lines(["*declared inside a test, so nothing checks it*"])

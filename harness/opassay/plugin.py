@@ -5,6 +5,7 @@ pytest loads this in every project where opassay is installed, so it imports not
 
 import json
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,18 +13,17 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from opassay.data.cases import DECLARED, Case
+from opassay.data.cases import DECLARED, Case, imports_opassay
 from opassay.data.environment import describe_environment
 from opassay.data.errors import UsageError
 from opassay.data.findings import Finding, Status, exit_code, gravest
 from opassay.data.run_file import Run, prepare_folder, write_run
 
 if TYPE_CHECKING:
-    from opassay.engine.collect import Item
+    from opassay.engine.collect import Item, Key
     from opassay.engine.suite_job import SuiteRun
 
-_IMPORTS = re.compile(rb"^\s*(import|from) opassay\b", re.MULTILINE)
-_DECLARES = re.compile(rb"\b(oa|opassay)\.case\b|^\s*@case\(|\bGraphCase\(", re.MULTILINE)
+_DECLARES = re.compile(rb"[.@]\s*(fusion_)?case\b|\b(fusion_case|case|GraphCase)\(")
 
 
 def _count(text: str) -> int:
@@ -76,7 +76,7 @@ class _Cases:
         if file_path.suffix != ".py" or any(type(each) is pytest.Module for each in found):
             return found
         text = file_path.read_bytes()
-        if file_path.name != "conftest.py" and _IMPORTS.search(text) and _DECLARES.search(text):
+        if file_path.name != "conftest.py" and imports_opassay(text) and _DECLARES.search(text):
             return [*found, _CaseFile.from_parent(parent, path=file_path)]
         return found
 
@@ -97,12 +97,12 @@ class _Cases:
         from opassay.engine.collect import Expander, cases_in
 
         expander = Expander(full=False)
-        names: dict[tuple[str, int], str] = {}
+        names: dict[tuple[str, Key], str] = {}
         for module in dict.fromkeys(item.getparent(pytest.Module) for item in ours):
             assert module is not None
-            names |= {(i.source, i.position): i.case for i in expander.items(str(module.path), cases_in(module.obj))}
+            names |= {(i.source, i.key): i.case for i in expander.items(str(module.path), cases_in(module.obj))}
         for item in ours:
-            item.item = replace(item.item, case=names.get((item.item.source, item.item.position), item.item.case))
+            item.item = replace(item.item, case=names.get((item.item.source, item.item.key), item.item.case))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Any:
@@ -121,7 +121,19 @@ def _items(module: pytest.Module) -> list["CaseItem"]:
 
     cases = cases_in(module.obj)
     items = Expander(module.config.getoption("opassay_full")).items(str(module.path), cases)
-    return [CaseItem.from_parent(module, name=item.id, item=item, case=cases[item.position][1]) for item in items]
+    return [CaseItem.from_parent(module, name=item.id, item=item, case=cases[item.key]) for item in items]
+
+
+def _marks(case: Case, values: Iterable[object]) -> Iterator[pytest.Mark]:
+    """Those under `@oa.case` are on the reference. One above it takes the case for its last argument."""
+    yield from getattr(case.__dict__.get("reference", case.__dict__.get("model")), "pytestmark", [])
+    for value in values:
+        marks = []
+        while type(value) is pytest.MarkDecorator and value.args:
+            *args, inner = value.args
+            marks.append(getattr(pytest.mark, value.name).with_args(*args, **value.kwargs).mark)
+            value = inner
+        yield from marks if value is case else ()
 
 
 class _CaseFile(pytest.Module):
@@ -137,6 +149,9 @@ class CaseItem(pytest.Item):
         self.item, self._case = item, case
         self.findings: list[Finding] = []
         self.add_marker("opassay")
+        assert isinstance(self.parent, pytest.Module)
+        for mark in _marks(case, vars(self.parent.obj).values()):
+            self.add_marker(getattr(pytest.mark, mark.name).with_args(*mark.args, **mark.kwargs))
 
     def runtest(self) -> None:
         cases = self.config.pluginmanager.get_plugin("opassay-cases")

@@ -1,10 +1,11 @@
 """The `torch.ops.opassay` namespace, and what its operators have in common."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -20,7 +21,22 @@ def define(schema: str, kernel: Callable[..., Tensor], fake: Callable[..., Tenso
     return getattr(torch.ops.opassay, name).default
 
 
+def require_tensors(**tensors: object) -> None:
+    for name, x in tensors.items():
+        if not isinstance(x, Tensor):
+            raise ValueError(f"{name} is a {type(x).__name__}. Give a torch tensor.")
+    # torch would take a custom operator's forward derivative for zero.
+    if forward_ad._current_level >= 0:
+        raise NotImplementedError("These kernels have no forward-mode derivative. Use backward, or torch's operators.")
+
+
+def shaped(y: Tensor, shape: Sequence[int]) -> Tensor:
+    """A new result in its final shape. As a view, autograd would forbid changing it in place."""
+    return torch.ops.aten._unsafe_view.default(y, shape)
+
+
 def require_floats(**tensors: Tensor) -> None:
+    require_tensors(**tensors)
     for name, x in tensors.items():
         if x.dtype not in FLOATS:
             raise ValueError(f"{name} is {x.dtype}. Cast it to float32, float16 or bfloat16.")

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -106,3 +108,21 @@ def test_a_fixed_argument_needs_no_gradient():
 @pytest.mark.parametrize("candidate", [lambda x: F.silu(x.detach()), lambda x: torch.from_numpy(F.silu(x).numpy())])
 def test_no_backward_fails_only_where_one_is_required(candidate):
     assert [answer_for(candidate, required=required).status for required in (False, True)] == ["skip", "fail"]
+
+
+def test_what_only_training_shows():
+    calls = itertools.count()
+
+    def unsteady(grad, x):
+        return silu_slope(grad, x) * (1 + 2**-23 * (next(calls) % 2))
+
+    def message(candidate):
+        subject = Subject(candidate, F.silu, [torch.randn(9, 24)], Options())
+        answer = check_gradients(subject, False, repeats=5)
+        assert answer.status == "fail"
+        return answer.message
+
+    assert "bits differ" in message(with_backward(F.silu, unsteady))
+    assert "overwrites its incoming" in message(with_backward(F.silu, lambda g, x: g.copy_(silu_slope(g, x))))
+    assert "not implemented for" in message(with_backward(F.silu, lambda g, x: g & x))
+    assert "when gradients are wanted" in message(lambda x: F.silu(x) + x.requires_grad)

@@ -101,3 +101,21 @@ def test_cases_that_share_a_name_all_run(cli, tmp_path):
 def test_the_examples_pass(cli):
     result = cli("run", Path(__file__).parents[2] / "examples", "--strict")
     assert result.exit_code == 0, result.output
+
+
+def test_each_folder_gets_its_own_kernel_and_no_case_is_lost(cli, tmp_path):
+    for folder, factor in (("a", 3), ("b", 4), ("c", 3)):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "my_kernel.py").write_text(f"def kernel(x): return {factor} * x")
+        (tmp_path / folder / "factory.py").write_text(
+            "import torch, opassay as oa\n"
+            "def make(kernel): return oa.case(kernel, inputs=lambda: torch.randn(8))(lambda x: 3 * x)"
+        )
+        (tmp_path / folder / "cases.py").write_text(
+            "import torch, opassay\nfrom factory import make\nfrom my_kernel import kernel\n"
+            "def late(x):\n    import my_kernel\n    return my_kernel.kernel(x)\n"
+            "for name in {'kernel', 'late'}:\n    make(globals()[name])"
+        )
+    cli("run", tmp_path, "--repeats=0", "--out", tmp_path)
+    accuracy = [f.status for f in read_run(tmp_path).findings if f.check == "accuracy"]
+    assert accuracy == ["pass", "pass", "fail", "fail", "pass", "pass"]

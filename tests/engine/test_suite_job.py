@@ -37,9 +37,17 @@ def one_bit(x): return 2 * x
 def one_bit_allowed(x): return 2 * x
 @oa.case(glitching(1.01), inputs=inputs, deterministic=False)
 def out_of_budget(x): return 2 * x
+
+warm = []
+def cold(x):
+    warm.append(True)
+    return x * min(len(warm), 2)
+@oa.case(cold, inputs=inputs)
+def first_call(x): return 2 * x
 """
     )
     assert [findings[case, "kernel", "stability"].status for case in ("one_bit", "out_of_budget")] == ["fail", "fail"]
+    assert findings["first_call", "cold", "stability"].message.startswith("The first call of all")
     assert not [key for key in failures(findings) if key[0] == "one_bit_allowed" or key[2] == "memory"]
 
 

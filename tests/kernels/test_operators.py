@@ -148,3 +148,22 @@ def test_the_loops_use_full_vectors_and_call_nothing(processor, register, dtype)
         lines = loop.assembly(processor).splitlines()
         assert any("vfm" in line and register in line for line in lines)
         assert not any(line.strip().startswith("call") for line in lines)
+
+
+def test_results_may_be_changed_in_place_and_forward_mode_is_refused():
+    x, cos = torch.randn(2, 3, 8, requires_grad=True), torch.randn(3, 8)
+    for kernel in (glu, partial(rope, cos=cos, sin=cos)):
+        once, twice = (torch.autograd.grad(kernel(x).mul_(factor).sum(), x)[0] for factor in (1, 2))
+        assert torch.equal(2 * once, twice)
+        with pytest.raises(NotImplementedError, match="forward-mode"):
+            torch.func.jvp(kernel, (x,), (x,))
+
+
+def test_a_trainable_bias_compiles_and_only_its_backward_is_refused():
+    a, one, bias = torch.ones(16, 16).to(E4M3), torch.ones(()), torch.nn.Parameter(torch.ones(16))
+    y = torch.compile(scaled_mm, backend="aot_eager", fullgraph=True)(a, a, one, one, bias)
+    assert y.unique().tolist() == [17]
+    with pytest.raises(NotImplementedError, match="no backward"):
+        y.sum().backward()
+    with pytest.raises(ValueError, match="scale_a is a float"):
+        scaled_mm(a, a, 1.0, 1.0)

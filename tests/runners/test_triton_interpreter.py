@@ -66,3 +66,19 @@ def large(x): return 2 * x
     assert "past the end" in findings["small", "loads_without_mask", "memory"].message
     assert "autotuner configuration 2 of 2" in str(findings["small", "right_for_one_block_size", "memory"])
     assert "too slow in Triton's interpreter" in findings["large", "double", "accuracy"].message
+
+
+def test_libdevice_bf16_atomics_and_the_side_effects_of_tuning(interpreter, run_cases):
+    findings = run_cases(
+        """
+from tests.runners.triton_kernels import summing
+
+kernels = summing(reset_to_zero=["y"]), summing(), summing(known=False)
+@oa.case(*kernels, inputs=lambda: (torch.rand(2, 29),), dtypes=["bf16"], domains={0: "fixed"})
+def total(x): return (x.tanh() + x * x).sum(0)
+""",
+        "--repeats=2",
+    )
+    reset, forgot, unknown = (findings["total", f"add_rows{i}", "accuracy"] for i in range(3))
+    assert (reset.status, forgot.status, unknown.status) == ("pass", "fail", "skip")
+    assert "after a tuning run" in str(forgot) and "no libdevice.j0" in unknown.message

@@ -3,6 +3,8 @@
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
+from triton.language.extra.libdevice import pow as power
 
 
 @triton.jit
@@ -55,3 +57,22 @@ def loads_without_mask(x):
 
 def right_for_one_block_size(x):
     return double(x, step=64)
+
+
+@triton.jit
+def _add_rows(x, y, width, KNOWN: tl.constexpr, BLOCK: tl.constexpr):
+    i = tl.arange(0, BLOCK)
+    values = tl.load(x + tl.program_id(0) * width + i, i < width).to(tl.float32)
+    values = libdevice.tanh(values) + power(values, 2.0) if KNOWN else libdevice.j0(values)
+    tl.atomic_add(y + i, values.to(y.dtype.element_ty), i < width)
+
+
+def summing(known=True, **tuning):
+    kernel = triton.autotune([triton.Config({"BLOCK": block}) for block in (32, 64)], key=[], **tuning)(_add_rows)
+
+    def add_rows(x):
+        y = x.new_zeros(x.shape[1])
+        kernel[(len(x),)](x.contiguous(), y, x.shape[1], known)
+        return y
+
+    return add_rows

@@ -11,12 +11,14 @@ from torch.utils._pytree import tree_leaves
 
 from opassay.checks.answer import Answer
 from opassay.checks.kernel import check_accuracy
-from opassay.checks.kernel_subject import Subject
+from opassay.checks.kernel_subject import Misconduct, Subject
 from opassay.checks.memory import check_memory
+from opassay.checks.stability import check_stability
 from opassay.data.cases import Function
 from opassay.data.errors import NoTruth, UsageError, brief
 from opassay.data.findings import Status
 from opassay.oracle.formats import format_of
+from opassay.oracle.kernel.reference import same_bits
 from opassay.runners.function import private_copy, tensors_in
 
 # How the incoming gradient is stored. A backward that takes it for contiguous is wrong under `y.sum().backward()`.
@@ -24,11 +26,15 @@ _INCOMING: dict[str, Callable[[Tensor], Tensor]] = {
     "stored with its axes reversed": lambda g: _reversed(_reversed(g).contiguous()),
     "one number expanded, as from a sum": lambda g: g.new_full((), 0.75).expand(g.shape),
 }
-_ABSENT = ("no autograd formula", "is not implemented")
 
 
-def check_gradients(subject: Subject, required: bool, wanted: Sequence[str] | None = None) -> Answer:
-    """Of every float argument that is not "fixed". Unless `required`, a candidate may have no backward."""
+def check_gradients(
+    subject: Subject, required: bool, wanted: Sequence[str] | None = None, repeats: int = 0, bitwise: bool = True
+) -> Answer:
+    """Of every float argument that is not "fixed". Unless `required`, a candidate may have no backward.
+
+    One that is written by hand is also repeated, since that is where atomic sums are found.
+    """
     arguments = subject.signature.arguments
     free = [i for i, a in enumerate(arguments) if a.free and format_of(a.tensor.dtype)]
     lacking = Status.FAIL if required else Status.SKIP
@@ -46,7 +52,15 @@ def check_gradients(subject: Subject, required: bool, wanted: Sequence[str] | No
     # A forward that autograd merely follows was not written to be differentiated at the ends of its range.
     thorough = required or any(_is_hand_written(node) for node in nodes)
     try:
-        answer = _judge(subject, free, wanted) if thorough else check_accuracy(_backward(subject, free), ["given"])
+        backward = _backward(subject, free)
+        answer = _judge(subject, backward, free, wanted) if thorough else check_accuracy(backward, ["given"])
+        if thorough and repeats and not wanted and answer.status is Status.PASS:
+            steady = check_stability(backward, repeats, bitwise)
+            answer = (
+                answer
+                if steady.status is Status.PASS
+                else replace(steady, message=f"In the backward: {steady.message}")
+            )
     except (NoTruth, UsageError) as error:
         return Answer(Status.INCONCLUSIVE, f"The reference's gradient cannot be followed. {error}", {})
     if answer.status is Status.FAIL and not required:
@@ -54,8 +68,7 @@ def check_gradients(subject: Subject, required: bool, wanted: Sequence[str] | No
     return answer
 
 
-def _judge(subject: Subject, free: list[int], wanted: Sequence[str] | None) -> Answer:
-    backward = _backward(subject, free)
+def _judge(subject: Subject, backward: Subject, free: list[int], wanted: Sequence[str] | None) -> Answer:
     if (memory := check_memory(backward, wanted)).status is Status.FAIL:
         return replace(memory, message=f"In the backward: {memory.message}")
     answer = check_accuracy(backward, wanted)
@@ -72,13 +85,17 @@ def _judge(subject: Subject, free: list[int], wanted: Sequence[str] | None) -> A
 def _backward(subject: Subject, free: list[int], stored: Callable[[Tensor], Tensor] | None = None) -> Subject:
     """With the incoming gradient `stored` in another way, large arguments get fewer rows."""
 
-    def differentiated(function: Function) -> Function:
+    def differentiated(function: Function, judged: bool) -> Function:
         def gradients(*args: Any) -> list[Tensor]:
             leaves, outputs = _forward(subject, function, free, [x for x in tree_leaves(args) if isinstance(x, Tensor)])
             live = [(i, y) for i, y in enumerate(outputs) if y.requires_grad]
             incoming = [(stored or Tensor.contiguous)(_incoming(y, (subject.options.seed, i))) for i, y in live]
+            before = [g.clone() for g in incoming] if judged else incoming
             found = torch.autograd.grad([y for _, y in live], leaves, incoming, allow_unused=True)
-            return [torch.zeros_like(x) if g is None else g for x, g in zip(leaves, found, strict=True)]
+            if judged and not all(map(same_bits, before, incoming)):
+                raise Misconduct("The backward overwrites its incoming gradient, which other branches may share.")
+            # A forward may take another path when it has to keep things for the backward.
+            return [*(torch.zeros_like(x) if g is None else g for x, g in zip(leaves, found, strict=True)), *outputs]
 
         return gradients
 
@@ -86,8 +103,11 @@ def _backward(subject: Subject, free: list[int], stored: Callable[[Tensor], Tens
     # What gradient a NaN or an infinity gets is anyone's choice.
     domains = dict.fromkeys(range(len(args)), "finite") | dict(subject.options.domains)
     names = [f"the gradient of {subject.signature.arguments[i].name}" for i in free]
+    names += [f"{name} when gradients are wanted" for name in subject.names]
     options = replace(subject.options, domains=domains)
-    return Subject(differentiated(subject.candidate), differentiated(subject.formula), args, options, names)
+    return Subject(
+        differentiated(subject.candidate, True), differentiated(subject.formula, False), args, options, names
+    )
 
 
 def _forward(
@@ -124,7 +144,8 @@ def _graph(subject: Subject, function: Function, free: list[int]) -> set[Any]:
         torch.autograd.grad(outputs, leaves, [torch.ones_like(y) for y in outputs], allow_unused=True)
     except Exception as error:
         # A backward that exists and breaks is a fault, which the check itself will report.
-        absent = isinstance(error, NotImplementedError) or any(text in str(error) for text in _ABSENT)
+        declined = isinstance(error, NotImplementedError) and "not implemented for" not in str(error)
+        absent = declined or "no autograd formula" in str(error)
         if absent or function is subject.formula or not any(map(_is_hand_written, nodes)):
             raise
     return nodes

@@ -90,7 +90,8 @@ def _is_refusal(error: Exception, regime: Regime) -> bool:
 
 
 def _failure(subject: Subject, trial: Trial, fault: Fault) -> Answer:
-    evidence: dict[str, Any] = fault.evidence | trial.regime.evidence | {"notes": subject.reference.notes}
+    evidence: dict[str, Any] = fault.evidence | trial.regime.evidence
+    evidence["notes"] = [*fault.evidence.get("notes", []), *subject.reference.notes]
     evidence["shapes"] = [list(x.shape) for x in trial.tensors]
     if trial.regime.family == "shape":
         evidence["regime_means"] += f": {', '.join(map(str, evidence['shapes']))}"

@@ -1,8 +1,11 @@
 """A candidate and its reference, as the checks of a kernel use them."""
 
+import re
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -50,7 +53,8 @@ class Subject:
         except Exception as error:
             raise UsageError(
                 f"The reference raised {type(error).__name__} on the given arguments: {brief(error)}. "
-                "Make it run before checking a candidate against it."
+                "Make it run before checking a candidate against it. Only arguments are cast and moved, so weights "
+                "belong among them."
             ) from error
         count = len(first.outputs)
         self.names = list(names) or (["the output"] if count == 1 else [f"output {i}" for i in range(count)])
@@ -132,5 +136,17 @@ class Subject:
         return trial.fault_in(outcome.outputs)
 
 
+class Misconduct(Exception):
+    """A wrapper round the candidate saw it break the calling contract."""
+
+
 def crashed(error: BaseException) -> Fault:
-    return Fault(f"The candidate raised {type(error).__name__}: {brief(error)}.", {"fault": "exception"})
+    if isinstance(error, Misconduct):
+        return Fault(str(error), {"fault": "mutation"})
+    # The last line outside installed packages is the likeliest to be the user's own.
+    frames = [
+        f for f in traceback.extract_tb(error.__traceback__) if not re.search(r"-packages|/opassay/|^<", f.filename)
+    ]
+    notes = [f"raised at {Path(f.filename).name}:{f.lineno}: {f.line}" for f in frames[-1:]]
+    text = f": {brief(error)}" if str(error) else ""
+    return Fault(f"The candidate raised {type(error).__name__}{text}.", {"fault": "exception", "notes": notes})

@@ -52,7 +52,7 @@ def check_memory(subject: Subject, wanted: Sequence[str] | None = None) -> Answe
         judged.append(regime.name)
         allocations += probe.allocations
     if "given" not in judged:
-        return Answer(Status.SKIP, "The candidate does not run on tensors that lie between guard bands.", {})
+        return Answer(Status.SKIP, "Not tried, since the candidate raised on the given arguments.", {})
     evidence = {"regimes": judged, "allocations": allocations, "notes": []}
     if not allocations:
         evidence["notes"] = ["it allocates nothing with torch.empty or its like, so only the inputs were guarded"]

@@ -44,9 +44,12 @@ def _rows(outputs: Mapping[str, Tensor], truths: Mapping[str, Tensor]) -> dict[s
             both = actual.isfinite() & truth.isfinite()
             sizes = [float(torch.linalg.vector_norm(x[both])) for x in (actual, truth)]
             error = float(torch.linalg.vector_norm((actual - truth)[both]))
+            cosines = row_cosines(actual, truth)
             rows[name] = {
                 "bits_lost": _bits_lost(error, sizes[1]),
-                "cosine": float(row_cosines(actual, truth).min()),
+                "cosine": float(cosines.min()),
+                "median_cosine": float(cosines.median()),
+                "worst_row": int(cosines.argmin()),
                 "scale": sizes[0] / sizes[1] if sizes[1] else 1.0,
                 "nonfinite": int((~actual.isfinite() & truth.isfinite()).sum()),
                 "zeros": float(((actual == 0) & (truth != 0)).double().mean()),
@@ -142,4 +145,6 @@ def judge_precision(
     else:
         problem = f"the cosine of {called(name)} against fp32 falls to {row['cosine']:.4f} (target {target:g})"
         problem += f", and {row['zeros']:.0%} of it is zero" if row["zeros"] >= 0.1 else ""
+    if row["cosine"] < target <= row.get("median_cosine", 0.0):
+        evidence["notes"].append(f"that is row {row['worst_row']:,}; the median row scores {row['median_cosine']:.6f}")
     return Answer(Status.FAIL, f"{fmt.name} is not good enough: {problem}.", evidence)

@@ -20,6 +20,9 @@ def check_validation(candidate: Function, invalid: Mapping[str, Sequence[Any]]) 
             candidate(*args)
             problems[name] = f"accepts '{name}'"
         except _REFUSALS as error:
+            if isinstance(error, TypeError) and "positional argument" in str(error):
+                message = f"The invalid input '{name}' has the wrong number of arguments, so it tests nothing. Mend it."
+                return Answer(Status.ERROR, message, {})
             refused[name] = brief(error, 200)
         except Exception as error:
             problems[name] = f"breaks on '{name}' with {type(error).__name__}: {brief(error, 120)}"

@@ -1,10 +1,13 @@
 """Cases: a reference, its candidates, example inputs and dtypes. Plain data."""
 
 import math
+import re
 import sys
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
+from types import FrameType
 from typing import Any
 
 from opassay.data.errors import UsageError
@@ -155,11 +158,30 @@ def case(
             gradients=gradients,
             min_cosine=min_cosine,
         )
-        # A case that is declared in a loop, or under a name used twice, must not be lost with its name.
-        sys._getframe(1).f_globals.setdefault(DECLARED, []).append(declared)
+        _file(declared)
         return declared
 
     return declare
+
+
+def _file(declared: Case) -> None:
+    """With the module that is being imported, so that one from a loop or from a factory is not lost with its name."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "<module>":
+        if frame.f_code.co_name == "pytest_pyfunc_call":
+            message = (
+                f"The case {declared.name} is declared inside a test, so nothing checks it. Move it out of the test."
+            )
+            warnings.warn(message, stacklevel=3)
+            return
+        frame = frame.f_back
+    if frame is not None:
+        frame.f_globals.setdefault(DECLARED, []).append(declared)
+
+
+def imports_opassay(source: bytes) -> bool:
+    """Importing runs a file, so only those that might hold cases are touched."""
+    return re.search(rb"^\s*(from\s+|import\s+([\w. ]+,\s*)*)opassay\b", source, re.MULTILINE) is not None
 
 
 def _is_named_functions(value: object) -> bool:
@@ -168,4 +190,5 @@ def _is_named_functions(value: object) -> bool:
 
 def name_of(function: Function) -> str:
     function = getattr(function, "func", function)  # through functools.partial
+    function = getattr(function, "_init_fn", function)  # through torch.library.custom_op
     return str(getattr(function, "__name__", type(function).__name__)).strip("<>")

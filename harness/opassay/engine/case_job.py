@@ -35,6 +35,8 @@ from opassay.runners.triton_interpreter import Interpreter, watched
 
 # The interpreter takes about 5 ms a program, and an item makes about 400 calls.
 _MOST_PROGRAMS = 256
+# A backward is repeated a tenth as often as its forward. An atomic sum varies within a few calls.
+_BACKWARD_SHARE = 10
 _NARROW = {name: BY_NAME[name] for name in MIN_COSINE} | FP8
 
 
@@ -104,6 +106,7 @@ class _Job:
         dtype = getattr(torch, DTYPES[item.dtype])
         self.args = [x if i in case.keep_dtype else _converted(x, None, dtype) for i, x in enumerate(self.uncast)]
         self.signature = Signature(self.args, case.domains)
+        self._first: list[Tensor] = []
 
     def _made(self, make: Inputs) -> list[Any]:
         torch.manual_seed(self.settings.seed)
@@ -126,8 +129,17 @@ class _Job:
 
     def warm_up(self) -> None:
         """Lets the candidate skip before the truth is paid for. The bands keep a stray write from doing harm."""
+        tensors = [a.tensor for a in self.signature.arguments]
         with suppress(Exception):
-            Guards().call(self.candidate, self.signature, [a.tensor for a in self.signature.arguments])
+            self._first = [y.clone() for y in Guards().call(self.candidate, self.signature, tensors)]
+
+    def _stability(self) -> Answer:
+        """The very first call is judged too: it is the one that compiles, tunes and fills caches."""
+        subject, count = self.subject, len(self._first) - len(self.signature.arguments)
+        first = [*self._first[:count], *(self._first[count + i] for i in subject.in_place)] if self._first else None
+        if first and (fault := subject.given.fault_in(first)):
+            return Answer(Status.FAIL, f"The first call of all: {fault.message}", fault.evidence)
+        return check_stability(subject, self.settings.repeats, self.case.deterministic)
 
     def answers(self, interpreter: Interpreter) -> Iterator[tuple[str, Answer]]:
         """Memory comes first: without guard bands, a write out of bounds could make any later check fail."""
@@ -136,17 +148,20 @@ class _Job:
         untried = Answer(Status.SKIP, "Not tried, since the candidate writes out of bounds.", {})
         accuracy = untried
         if memory.evidence.get("fault") != "write_out_of_bounds":
-            accuracy = _in_every_config(interpreter, partial(check_accuracy, subject))
+            accuracy = _in_every_config(interpreter, partial(check_accuracy, subject), ["given", "shape"])
             untried = Answer(Status.SKIP, "Not tried, since accuracy failed.", {})
         yield "accuracy", accuracy if self.settings.device == "cpu" else _on_the_device(subject, accuracy)
         sound = accuracy.status not in (Status.FAIL, Status.SKIP)
         if item.dtype in _NARROW:
             yield "precision", self._precision() if sound else untried
-        if repeats := self.settings.repeats:
+        if self.settings.repeats:
             steady = sound or accuracy.evidence.get("glitch")  # A glitch is first of all a matter for stability.
-            yield "stability", check_stability(subject, repeats, case.deterministic) if steady else untried
+            yield "stability", self._stability() if steady else untried
         if case.gradients is not False:
-            gradients = partial(check_gradients, subject, bool(case.gradients))
+            repeats = -(-self.settings.repeats // _BACKWARD_SHARE)
+            gradients = partial(
+                check_gradients, subject, bool(case.gradients), repeats=repeats, bitwise=case.deterministic
+            )
             yield "gradients", _in_every_config(interpreter, gradients) if sound else untried
         yield "memory", memory
         if case.invalid_inputs and (item.dtype, item.shape) == (case.dtypes[0], case.shapes[0]):
@@ -163,17 +178,19 @@ class _Job:
 _job = lru_cache(maxsize=1)(_Job)
 
 
-def _in_every_config(interpreter: Interpreter, judge: Callable[[Sequence[str] | None], Answer]) -> Answer:
-    """A GPU may choose any of an autotuner's configurations, so the interpreter tries each on the given arguments."""
+def _in_every_config(
+    interpreter: Interpreter, judge: Callable[[Sequence[str] | None], Answer], regimes: Sequence[str] = ("given",)
+) -> Answer:
+    """A GPU may choose any of an autotuner's configurations, so the interpreter tries the others in `regimes`."""
     answer = judge(None)
     count = interpreter.configs if answer.status is Status.PASS else 0
     for choice in range(1, count):
         interpreter.choice = choice
-        other = judge(["given"])
+        other = judge(regimes)
         interpreter.choice = 0
         if other.status is Status.FAIL:
             other.evidence.setdefault("notes", []).append(
-                f"this is with autotuner configuration {choice + 1} of {count}"
+                f"this is with autotuner configuration {choice + 1} of {count}, after a tuning run as on a GPU"
             )
             return other
     return answer
@@ -209,8 +226,11 @@ def _skippable(function: Function) -> Function:
             return function(*args)
         except BaseException as error:
             pytest = sys.modules.get("pytest")
-            if isinstance(error, SkipTest) or (pytest and isinstance(error, pytest.skip.Exception)):
-                raise _Skipped(f"{brief(error)}.") from None
+            reason: BaseException | None = error
+            while type(reason).__name__ == "InterpreterError" and reason is not None:
+                reason = reason.__cause__
+            if isinstance(reason, SkipTest) or (pytest and reason and isinstance(reason, pytest.skip.Exception)):
+                raise _Skipped(f"{brief(reason)}.") from None
             raise
 
     return skipping

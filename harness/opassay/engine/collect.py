@@ -1,22 +1,22 @@
 """Finds cases, and expands each into items: one per candidate or backend, dtype and shape."""
 
-import importlib
-import importlib.util
 import pkgutil
-import re
-import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from itertools import product, starmap
 from pathlib import Path
 from types import ModuleType
 
-from opassay.data.cases import DECLARED, Case, GraphCase
-from opassay.data.errors import UsageError, brief
+from opassay.data.cases import DECLARED, Case, GraphCase, imports_opassay
+from opassay.data.errors import UsageError
 from opassay.data.plugins import entry_points
+from opassay.engine.importing import load
 from opassay.runners.backends import backend_names
+
+Key = tuple[str, tuple[str, ...], int]
+"""A case's name, its candidates, and how many cases before it have the same. Its position may vary with hash order."""
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class Item:
 
     source: str
     """A module's import path, or its file."""
-    position: int
-    """Among the cases of that module."""
+    key: Key
+    """Which of that module's cases."""
     case: str
     runner: str
     """A kernel case's candidate, or a graph case's backend."""
@@ -41,7 +41,9 @@ class Item:
         return "-".join(filter(None, [self.case, self.runner, "planted" if self.planted else self.dtype, self.shape]))
 
     def resolve(self) -> Case:
-        return cases_of(self.source)[self.position][1]
+        if (case := cases_of(self.source).get(self.key)) is None:
+            raise UsageError(f"'{self.source}' has other cases in a new process. Declare them the same way every time.")
+        return case
 
 
 class Expander:
@@ -52,13 +54,14 @@ class Expander:
         self._seen: dict[int, Case] = {}
         self._names: Counter[str] = Counter()
 
-    def items(self, source: str, cases: Sequence[tuple[str, Case]]) -> Iterator[Item]:
-        for position, (name, case) in enumerate(cases):
+    def items(self, source: str, cases: Mapping[Key, Case]) -> Iterator[Item]:
+        for key, case in cases.items():
+            name = key[0]
             if id(case) in self._seen:
                 continue
             self._seen[id(case)] = case
             self._names[name] += 1
-            item = partial(Item, source, position, name if self._names[name] == 1 else f"{name}_{self._names[name]}")
+            item = partial(Item, source, key, name if self._names[name] == 1 else f"{name}_{self._names[name]}")
             if isinstance(case, GraphCase):
                 yield from starmap(item, product(backend_names(), case.dtypes))
             else:
@@ -73,18 +76,22 @@ def collect(paths: Sequence[Path], full: bool = False) -> list[Item]:
     return [item for source in sources for item in expander.items(source, cases_of(source))]
 
 
-@cache
-def cases_of(source: str) -> list[tuple[str, Case]]:
+def cases_of(source: str) -> dict[Key, Case]:
     return cases_in(load(source))
 
 
-def cases_in(module: ModuleType) -> list[tuple[str, Case]]:
-    """Every case that a module declares or holds, with its name."""
+def cases_in(module: ModuleType) -> dict[Key, Case]:
+    """Every case that a module declares or holds."""
     namespace = vars(module)
     bound = {id(case): name for name, case in namespace.items()}
     held = [case for case in namespace.values() if isinstance(case, Case)]
     cases = {id(case): case for case in (*namespace.get(DECLARED, []), *held)}
-    return [(bound.get(key, case.name) if case.name == "lambda" else case.name, case) for key, case in cases.items()]
+    keyed: dict[Key, Case] = {}
+    for identity, case in cases.items():
+        name = bound.get(identity, case.name) if case.name == "lambda" else case.name
+        runners = tuple(getattr(case, "candidates", ()))
+        keyed[name, runners, sum(key[:2] == (name, runners) for key in keyed)] = case
+    return keyed
 
 
 def _registered() -> Iterator[str]:
@@ -100,8 +107,7 @@ def _files(paths: Sequence[Path]) -> Iterator[str]:
             for file in sorted(path.rglob("*.py")):
                 parts = file.relative_to(path).parts
                 hidden = any(part.startswith(".") or part == "site-packages" for part in parts)
-                # Importing runs a file, so only those that mention opassay are touched.
-                if not hidden and re.search(rb"^\s*(import|from) opassay\b", file.read_bytes(), re.MULTILINE):
+                if not hidden and imports_opassay(file.read_bytes()):
                     yield str(file.resolve())
         elif not path.exists():
             raise UsageError(f"'{path}' does not exist. Give a Python file with cases, or a folder of them.")
@@ -109,33 +115,3 @@ def _files(paths: Sequence[Path]) -> Iterator[str]:
             raise UsageError(f"'{path}' is not a Python file. For a model, use `opassay check {path}`.")
         else:
             yield str(path.resolve())
-
-
-@cache
-def load(source: str) -> ModuleType:
-    try:
-        return _import_file(Path(source)) if Path(source).is_absolute() else importlib.import_module(source)
-    except (Exception, SystemExit) as error:
-        raise UsageError(
-            f"Cannot import '{source}': {type(error).__name__}: {brief(error)}. Mend it and run again."
-        ) from error
-
-
-def _import_file(file: Path) -> ModuleType:
-    """As pytest does: the file can import its neighbours, and the package that it is in."""
-    root, parts = file.parent, [] if file.stem == "__init__" else [file.stem]
-    while (root / "__init__.py").is_file():
-        root, parts = root.parent, [root.name, *parts]
-    if str(root) not in sys.path:
-        sys.path.append(str(root))
-    name = ".".join(parts)
-    found = importlib.util.find_spec(name) if all(part.isidentifier() for part in parts) else None
-    if found and found.origin == str(file):
-        return importlib.import_module(name)
-    # Its name is taken by another module, or is no identifier.
-    name = "opassay_cases" + re.sub(r"\W", "_", str(file))
-    spec = importlib.util.spec_from_file_location(name, file)
-    assert spec is not None and spec.loader is not None
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module

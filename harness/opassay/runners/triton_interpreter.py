@@ -4,6 +4,7 @@ As it comes, it holds bf16 and fp8 as plain integers: their casts truncate, and 
 autotuner also needs a GPU. All of this goes through private parts of Triton, which the tests pin.
 """
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ from unittest.mock import patch
 
 import ml_dtypes
 import numpy as np
+
+from opassay.runners.triton_libdevice import supply_libdevice
 
 SWITCH = "TRITON_INTERPRET"
 
@@ -34,7 +37,7 @@ class Interpreter:
     configs: int = 1
     """The most configurations that an autotuned kernel has offered."""
     choice: int = 0
-    """Which of them runs, since nothing can be timed."""
+    """Which of them runs, since nothing can be timed. Any but the first is run once more beforehand."""
     most_programs: float = math.inf
     """A larger launch raises `SkipTest`."""
 
@@ -49,7 +52,7 @@ def watched() -> Iterator[Interpreter]:
     state = Interpreter()
     with ExitStack() as stack:
         if is_switched_on() and find_spec("triton"):
-            for owner, name, replacement in (*_arithmetic(), *_launching(state)):
+            for owner, name, replacement in (*_arithmetic(), *_launching(state, stack)):
                 stack.enter_context(patch.object(owner, name, replacement, create=True))
             stack.enter_context(np.errstate(all="ignore"))  # A GPU overflows in silence.
         yield state
@@ -60,7 +63,7 @@ def _arithmetic() -> list[tuple[Any, str, Any]]:
     from triton.runtime import interpreter
 
     builder, handle, plain_dtype = interpreter.InterpreterBuilder, interpreter.TensorHandle, interpreter._get_np_dtype
-    plain_sum = interpreter.ReduceOps.sum
+    plain_sum, plain_atomic = interpreter.ReduceOps.sum, builder.create_atomic_rmw
 
     def numpy_dtype(kind: Any) -> np.dtype:
         narrow = _NARROW.get(kind.scalar.name)
@@ -96,6 +99,19 @@ def _arithmetic() -> list[tuple[Any, str, Any]]:
         product = np.matmul(a.data.astype(wide), b.data.astype(wide)) + total.data
         return handle(product.astype(total.data.dtype), total.dtype.scalar)
 
+    def add_atomically(self: Any, operation: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
+        if not value.dtype.is_bf16():
+            return plain_atomic(self, operation, pointers, value, mask, *rest)
+        before = np.zeros_like(value.data)
+        for i in zip(*np.nonzero(mask.data), strict=True):
+            cell = np.frombuffer((ctypes.c_uint16 * 1).from_address(int(pointers.data[i])), value.data.dtype)
+            before[i], cell[0] = cell[0], cell[0] + value.data[i]
+        return handle(before, value.dtype.scalar)
+
+    def running_total(self: Any, x: Any) -> Any:
+        wide = x.handle.data.astype(np.float32) if x.dtype.is_bf16() or x.dtype.is_fp16() else x.handle.data
+        return [self.to_tensor(np.cumsum(wide, self.axis), dtype=x.dtype)]
+
     def add_up(self: Any, x: Any) -> Any:
         """numpy would add bf16 in a line, which errs far more than a GPU's tree."""
         if not x.dtype.is_bf16():
@@ -107,6 +123,8 @@ def _arithmetic() -> list[tuple[Any, str, Any]]:
         (interpreter.ReduceOps, "sum", add_up),
         (builder, "create_masked_load", load),
         (builder, "create_masked_store", store),
+        (interpreter.ScanOps, "cumsum", running_total),
+        (builder, "create_atomic_rmw", add_atomically),
         (builder, "cast_impl", convert),
         (builder, "create_fp_to_fp", convert),
         (builder, "create_dot", dot),
@@ -114,13 +132,14 @@ def _arithmetic() -> list[tuple[Any, str, Any]]:
     ]
 
 
-def _launching(state: Interpreter) -> list[tuple[Any, str, Any]]:
+def _launching(state: Interpreter, stack: ExitStack) -> list[tuple[Any, str, Any]]:
     from triton.runtime import interpreter
     from triton.runtime.autotuner import Autotuner
 
     plain_grid, plain_run = interpreter.InterpreterBuilder.set_grid_dim, Autotuner.run
     plain_language, plain_tensor = interpreter._patch_lang, interpreter._patch_lang_tensor
     prepared: set[int] = set()
+    supplied: set[int] = set()
 
     def start(self: Any, *grid: int) -> None:
         state.launches += 1
@@ -133,14 +152,29 @@ def _launching(state: Interpreter) -> list[tuple[Any, str, Any]]:
         self.nargs = dict(zip(self.arg_names, args, strict=False))
         configs = self.prune_configs(kwargs)
         state.configs = max(state.configs, len(configs))
-        with patch.object(self, "configs", [configs[state.choice % len(configs)]]):
+        config = configs[state.choice % len(configs)]
+        with patch.object(self, "configs", [config]):
+            if (
+                state.choice and len(configs) > 1
+            ):  # Tuning runs a kernel on the real buffers, and undoes what it is told.
+                named = {**self.nargs, **kwargs, **config.all_kwargs()}
+                self.pre_hook(named)
+                plain_run(self, *args, **kwargs)
+                self.post_hook(named, exception=None)
+                self.pre_hook(named, reset_only=True)
             return plain_run(self, *args, **kwargs)
+
+    def prepare_language(function: Any) -> Any:
+        if id(function.__globals__) not in supplied:
+            supplied.add(id(function.__globals__))
+            supply_libdevice(function.__globals__, stack)
+        return plain_language(function)
 
     def call_helper(self: Any, *args: Any, **kwargs: Any) -> Any:
         """Triton prepares its language anew for every call of a helper, which is most of a small kernel's time."""
         if id(self.fn.__globals__) not in prepared:
             prepared.add(id(self.fn.__globals__))
-            plain_language(self.fn)
+            prepare_language(self.fn)
         return self.rewrite()(*args, **kwargs)
 
     def prepare_tensor(tensor: Any, *rest: Any) -> None:
@@ -152,6 +186,7 @@ def _launching(state: Interpreter) -> list[tuple[Any, str, Any]]:
     return [
         # It works out every integer overflow, for assertions that are off unless debugging.
         (builder, "options", replace(builder.options, sanitize_overflow=builder.options.debug)),
+        (interpreter, "_patch_lang", prepare_language),
         (interpreter, "_patch_lang_tensor", prepare_tensor),
         (interpreter.InterpreterBuilder, "set_grid_dim", start),
         (interpreter.InterpretedFunction, "__call__", call_helper),

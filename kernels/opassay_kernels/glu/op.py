@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from opassay_kernels.glu import cpu
-from opassay_kernels.library import define, require_floats
+from opassay_kernels.library import define, require_floats, shaped
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "gpt_oss")
 
@@ -62,13 +62,13 @@ def _forward(x: Tensor, activation: str, gate_first: bool, force_triton: bool) -
     if not x.numel():
         return _output(x)
     y = _kernels(x, force_triton).forward(_rows(x), activation, gate_first)
-    return y if x.ndim == 2 else y.view(*x.shape[:-1], -1)
+    return y if x.ndim == 2 else shaped(y, (*x.shape[:-1], -1))
 
 
 def _backward(x: Tensor, grad: Tensor, activation: str, gate_first: bool, force_triton: bool) -> Tensor:
     if not x.numel():
         return x.new_empty(x.shape)
-    return _kernels(x, force_triton).backward(_rows(x), _rows(grad), activation, gate_first).view(x.shape)
+    return shaped(_kernels(x, force_triton).backward(_rows(x), _rows(grad), activation, gate_first), x.shape)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

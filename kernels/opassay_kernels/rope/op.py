@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opassay_kernels.library import define, require_floats, require_one_device
+from opassay_kernels.library import define, require_floats, require_one_device, shaped
 from opassay_kernels.rope import cpu
 from opassay_kernels.rope.reference import aligned, joined, pairs
 
@@ -38,7 +38,7 @@ def _apply(x: Tensor, cos: Tensor, sin: Tensor, layout: str, rotary_dim: int | N
     require_one_device(x=x, cos=cos, sin=sin)
     shape, given = tuple(x.shape), cos.shape
     width = shape[-1] if rotary_dim is None else rotary_dim
-    if width % 2 or not 0 <= width <= shape[-1]:
+    if isinstance(width, float) or width % 2 or not 0 <= width <= shape[-1]:
         raise ValueError(f"Cannot rotate {width} of {shape[-1]} features. Give an even rotary_dim, up to that many.")
     if given != sin.shape:
         raise ValueError(f"cos is {list(given)} and sin is {list(sin.shape)}. Give tables of one shape.")
@@ -69,7 +69,7 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, layout: str, width: int, adjoin
     if x.ndim == 4:
         return kernel(x, cos, sin, layout == "interleaved", width, adjoint)
     flat, cos, sin = (t.expand(*x.shape[:-1], -1)[None, None, None].flatten(0, -4) for t in (x, cos, sin))
-    return kernel(flat, cos, sin, layout == "interleaved", width, adjoint).view(x.shape)
+    return shaped(kernel(flat, cos, sin, layout == "interleaved", width, adjoint), x.shape)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

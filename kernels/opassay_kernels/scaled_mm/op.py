@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opassay_kernels.library import define
+from opassay_kernels.library import define, require_tensors
 from opassay_kernels.scaled_mm import cpu
 from opassay_kernels.scaled_mm.validation import require_gpu_rules, require_operands, require_scales
 
@@ -30,7 +30,7 @@ def scaled_mm(
     Returns:
         One contiguous `[M, N]` tensor.
     """
-    return _MULTIPLY(a, b, scale_a, scale_b, bias, out_dtype, False)
+    return _apply(a, b, scale_a, scale_b, bias, out_dtype, False)
 
 
 def triton(
@@ -42,7 +42,16 @@ def triton(
     out_dtype: torch.dtype = torch.bfloat16,
 ) -> Tensor:
     """`scaled_mm` by the Triton kernel and a GPU's rules on any device, which on a CPU needs the interpreter."""
-    return _MULTIPLY(a, b, scale_a, scale_b, bias, out_dtype, True)
+    return _apply(a, b, scale_a, scale_b, bias, out_dtype, True)
+
+
+def _apply(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None, dtype: torch.dtype, force_triton: bool
+) -> Tensor:
+    require_tensors(a=a, b=b, scale_a=scale_a, scale_b=scale_b, bias=a if bias is None else bias)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"out_dtype is {dtype!r}. Give a torch dtype, such as torch.bfloat16.")
+    return _MULTIPLY(a, b, scale_a, scale_b, bias, dtype, force_triton)
 
 
 def _output(
@@ -72,14 +81,25 @@ def _multiply(
     return y
 
 
-def _refuse(ctx: Any, grad: Tensor) -> None:
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:5])
+
+
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """torch.compile traces the backward even if it is never run, so it is an operator that refuses, and not this."""
+    needed = zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
+    return *(_NO_GRADIENT(grad, x) if need else None for x, need in needed), None, None
+
+
+def _refuse(grad: Tensor, x: Tensor) -> Tensor:
     raise NotImplementedError("scaled_mm has no backward. Call it under torch.no_grad(), or in your own Function.")
 
 
+_NO_GRADIENT = define("scaled_mm_backward(Tensor grad, Tensor x) -> Tensor", _refuse, lambda _, x: torch.empty_like(x))
 _MULTIPLY = define(
     "scaled_mm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias, ScalarType dtype, bool force_triton)"
     " -> Tensor",
     _multiply,
     _output,
 )
-torch.library.register_autograd(_MULTIPLY, _refuse)
+torch.library.register_autograd(_MULTIPLY, _differentiate, setup_context=_remember)

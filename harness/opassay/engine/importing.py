@@ -1,0 +1,73 @@
+"""Imports a user's file of cases, as if it were the only one."""
+
+import importlib
+import importlib.util
+import re
+import sys
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+
+from opassay.data.errors import UsageError, brief
+
+# For each folder that cases were imported from, its modules that have had to make way for another folder's.
+_set_aside: dict[Path, dict[str, ModuleType]] = {}
+
+
+def load(source: str) -> ModuleType:
+    """`source` is an import path, or a file. Its neighbours are then the ones that `import` finds."""
+    if Path(source).is_absolute():
+        _enter(_place(Path(source))[0])
+    return _imported(source)
+
+
+@cache
+def _imported(source: str) -> ModuleType:
+    try:
+        return _import_file(Path(source)) if Path(source).is_absolute() else importlib.import_module(source)
+    except (Exception, SystemExit) as error:
+        raise UsageError(
+            f"Cannot import '{source}': {type(error).__name__}: {brief(error)}. Mend it and run again."
+        ) from error
+
+
+def _place(file: Path) -> tuple[Path, list[str]]:
+    """As pytest has it: the folder above its packages, and its import path from there."""
+    root, parts = file.parent, [] if file.stem == "__init__" else [file.stem]
+    while (root / "__init__.py").is_file():
+        root, parts = root.parent, [root.name, *parts]
+    return root, parts
+
+
+def _enter(root: Path) -> None:
+    """With v1/kernel.py and v2/kernel.py, the cases of the second folder must not be given the first one's kernel."""
+    if root in _set_aside and sys.path[:1] == [str(root)]:
+        return
+    sys.path[:] = [str(root), *(entry for entry in sys.path if entry != str(root))]
+    for name in [name for name in sys.modules if "." not in name]:
+        file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
+        home = _place(Path(file))[0] if isinstance(file, str) and _has(root, name) else None
+        if home in _set_aside and home != root:
+            family = [key for key in sys.modules if key.partition(".")[0] == name]
+            _set_aside[home] |= {key: sys.modules.pop(key) for key in family}
+    sys.modules.update(_set_aside.pop(root, {}))
+    _set_aside[root] = {}
+
+
+def _has(root: Path, name: str) -> bool:
+    return (root / f"{name}.py").is_file() or (root / name / "__init__.py").is_file()
+
+
+def _import_file(file: Path) -> ModuleType:
+    parts = _place(file)[1]
+    name = ".".join(parts)
+    found = importlib.util.find_spec(name) if all(part.isidentifier() for part in parts) else None
+    if found and found.origin == str(file):
+        return importlib.import_module(name)
+    # Its name is taken by another module, or is no identifier.
+    name = "opassay_cases" + re.sub(r"\W", "_", str(file))
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec is not None and spec.loader is not None
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
