@@ -42,7 +42,7 @@ def define(model: ir.Model, activation: str, gate: int, inputs: int) -> ir.Funct
     if key not in model.functions:
         proto = onnx.parser.parse_function(_text(activation, gate, inputs, model.opset_imports[""]))
         proto.overload = key[2]
-        model.functions[key] = ir.from_proto(proto)
+        model.functions[key] = ir.serde.deserialize_function(proto)
     return model.functions[key]
 
 

@@ -1,6 +1,8 @@
 """Runs a pass on onnxscript's rewriter, and keeps its account."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -120,11 +122,14 @@ def raise_opset(model: ir.Model, opset: int) -> bool:
     """Our own functions are held back, since the converter would inline them. They are valid from opset 13 on."""
     functions = dict(model.functions)
     model.functions.clear()
+    logger = logging.getLogger(version_converter.__name__)
+    level = logger.level
     try:
-        version_converter.convert_version(model, opset, fallback=True)
-    except (RuntimeError, ValueError):
-        pass
+        logger.setLevel(logging.CRITICAL)  # It warns of turning to ONNX's own converter, which is no trouble.
+        with suppress(RuntimeError, ValueError):
+            version_converter.convert_version(model, opset, fallback=True)
     finally:
+        logger.setLevel(level)
         model.functions.update(functions)
     for function in functions.values():
         function.opset_imports[""] = model.opset_imports[""]
@@ -145,8 +150,8 @@ def remove_unused(values: Sequence[ir.Value]) -> None:
         if node is not None and node.graph is not None:
             waiting += inputs_of(node)
             node.graph.remove(node, safe=True)
-        elif node is None and stored(value) is not None and value.name in graph.initializers:  # type: ignore[union-attr]
-            del graph.initializers[value.name]  # type: ignore[union-attr]
+        elif node is None and stored(value) is not None and value.is_initializer():
+            del graph.initializers[value.name or ""]
 
 
 def literal(op: Any, content: Any, dtype: ir.DataType | None = None) -> ir.Value:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from opassay.api import assert_matches, check
     from opassay.checks.stats import ErrorStats, error_stats
-    from opassay.data.cases import Fixed, case
+    from opassay.data.cases import Fixed, case, fusion_case
     from opassay.data.errors import UsageError
     from opassay.data.findings import Finding, Result, Status
 
@@ -24,6 +24,7 @@ __all__ = [
     "case",
     "check",
     "error_stats",
+    "fusion_case",
 ]
 
 _HOMES = {
@@ -37,6 +38,7 @@ _HOMES = {
     "case": "data.cases",
     "check": "api",
     "error_stats": "checks.stats",
+    "fusion_case": "data.cases",
 }
 
 

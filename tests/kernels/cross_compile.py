@@ -76,6 +76,7 @@ def launches(amd):
         x, grad = torch.empty(8, 2 * width, dtype=dtype), torch.empty(8, width, dtype=dtype)
         yield f"glu {activation}", partial(glu.forward, x, activation, True), True
         yield f"glu {activation} backward", partial(glu.backward, x, grad, activation, dtype is not f32), True
+    yield "glu apart", partial(glu.forward_apart, grad, grad, "silu"), False
     x = torch.empty(1, 218, dtype=f16)
     yield "odd glu", partial(glu.forward, x, "gelu", True), True
     yield "odd glu backward", partial(glu.backward, x, x[:, :109], "gpt_oss", False), True

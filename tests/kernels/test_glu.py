@@ -68,3 +68,10 @@ def test_a_second_derivative_is_refused_and_not_zero():
     (slope,) = torch.autograd.grad(glu(x).sum(), x, create_graph=True)
     with pytest.raises(NotImplementedError, match="no second derivative"):
         slope.sum().backward()
+
+
+@pytest.mark.parametrize("activation", op.ACTIVATIONS)
+def test_halves_that_are_apart(engine, activation):
+    gate, up = (4 * torch.randn(3, 2, n, device=engine.device).half()[..., :45] for n in (45, 50))
+    x = torch.stack((gate, up), -1).flatten(-2) if activation == "gpt_oss" else torch.cat((gate, up), -1)
+    assert torch.equal(op.glu_apart(gate, up, activation, engine.name == "triton").cpu(), engine(op, x, activation))

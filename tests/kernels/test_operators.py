@@ -144,7 +144,7 @@ def test_a_processor_without_fp16_conversion(monkeypatch):
 @pytest.mark.parametrize(("processor", "register"), [("haswell", "ymm"), ("skylake-avx512", "zmm"), ("znver4", "zmm")])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, BF16])
 def test_the_loops_use_full_vectors_and_call_nothing(processor, register, dtype):
-    for loop in (glu_cpu.program(dtype, "gelu", True, False, False), rope_cpu.program((dtype,) * 3, *[False] * 5)):
+    for loop in (glu_cpu.program(dtype, "gelu", True, "forward", False), rope_cpu.program((dtype,) * 3, *[False] * 5)):
         lines = loop.assembly(processor).splitlines()
         assert any("vfm" in line and register in line for line in lines)
         assert not any(line.strip().startswith("call") for line in lines)

@@ -7,6 +7,7 @@ that arithmetic is followed here on symbols. A fact is worked out when it is fir
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx
@@ -74,7 +75,7 @@ def _given(value: ir.Value) -> Fact:
     if (tensor := stored(value)) is None:
         return _completed(Fact(), value)
     small = tensor.size <= LARGEST and tensor.dtype != ir.DataType.STRING
-    return Fact(tensor.dtype, tensor.shape.numpy(), tensor.numpy() if small else None)
+    return Fact(tensor.dtype, tuple(tensor.shape.numpy()), tensor.numpy() if small else None)
 
 
 def _completed(found: Fact, value: ir.Value) -> Fact:
@@ -111,7 +112,9 @@ def _by_onnx(node: ir.Node, inputs: Sequence[Fact | None]) -> list[Fact]:
     types, contents = {}, {}
     for i, x in enumerate(inputs):
         if x is not None:
-            shape = x.shape and [n if isinstance(n, int) else names.setdefault(n, f"s{len(names)}") for n in x.shape]
+            shape: Any = x.shape and [
+                n if isinstance(n, int) else names.setdefault(n, f"s{len(names)}") for n in x.shape
+            ]
             types[f"x{i}"] = onnx.helper.make_tensor_type_proto(x.dtype or 0, shape)
             if x.content is not None and x.content.dtype == np.int64:
                 contents[f"x{i}"] = onnx.numpy_helper.from_array(x.content)

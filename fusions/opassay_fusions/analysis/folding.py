@@ -73,19 +73,17 @@ def _where(condition: Any, a: Any, b: Any) -> Any:
     return a if condition else b
 
 
-ARITHMETIC = {
-    name: _entrywise(function)
-    for name, function in {
-        "Abs": lambda x: x if isinstance(x, Unknown) and is_natural(x) else abs(x),
-        "Add": operator.add,
-        "Div": _quotient,
-        "Equal": _equal,
-        "Identity": lambda x: x,
-        "Mul": operator.mul,
-        "Neg": operator.neg,
-        "Reciprocal": lambda x: 1 / x,
-        "Sqrt": math.sqrt,
-        "Sub": operator.sub,
-        "Where": _where,
-    }.items()
+_ON_ENTRIES: dict[str, Callable[..., Any]] = {
+    "Abs": lambda x: x if isinstance(x, Unknown) and is_natural(x) else abs(x),
+    "Add": operator.add,
+    "Div": _quotient,
+    "Equal": _equal,
+    "Identity": lambda x: x,
+    "Mul": operator.mul,
+    "Neg": operator.neg,
+    "Reciprocal": lambda x: 1 / x,
+    "Sqrt": math.sqrt,
+    "Sub": operator.sub,
+    "Where": _where,
 }
+ARITHMETIC = {name: _entrywise(function) for name, function in _ON_ENTRIES.items()}

@@ -80,10 +80,12 @@ def _rotation(
     order = features.min() + np.arange(width + len(passed))
     own, half = order[:width], width // 2
     # With one pair the layouts are the same.
-    for interleaved, partners in ((False, np.roll(own, half)), (True, own.reshape(-1, 2)[:, ::-1].ravel())):
-        if (np.sort(features) == np.sort(np.stack([own, partners], -1))).all():
-            break
-    else:
+    by_halves, by_neighbours = (
+        np.array_equal(np.sort(features), np.sort(np.stack([own, partners], -1)))
+        for partners in (np.roll(own, half), own.reshape(-1, 2)[:, ::-1].ravel())
+    )
+    interleaved = not by_halves
+    if not (by_halves or by_neighbours):
         raise NoRotation("the features are paired neither half against half, nor with their neighbours")
     if not np.array_equal(passed, order[width:]) or order[-1] >= source.first + source.count:
         raise NoRotation("the features that do not rotate are not the rest of the same tensor, unchanged")

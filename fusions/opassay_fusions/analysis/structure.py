@@ -75,7 +75,7 @@ def between(root: ir.Node, leaves: Collection[ir.Value], depth: int = 16) -> lis
         if value not in reached:
             node = value.producer()
             follows = node is not None and left > 0 and node.op_type != "Shape" and fact(value).content is None
-            reached[value] = node is not None and follows and any([reaches(x, left - 1) for x in inputs_of(node)])
+            reached[value] = node is not None and follows and sum(reaches(x, left - 1) for x in inputs_of(node)) > 0
         return reached[value]
 
     for value in inputs_of(root):

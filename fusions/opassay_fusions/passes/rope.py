@@ -64,7 +64,8 @@ class _Fusion:
         if not _adds_products(result) or fact(result).dtype not in FLOATS:
             return None
         if tail_of(result, 1) is None:
-            return _refuse_lookalike(root, "the size of the last axis is not static")
+            _refuse_lookalike(root, "the size of the last axis is not static")
+            return None
         sums = Sums()
         terms = sums.read(result)
         try:
@@ -72,7 +73,8 @@ class _Fusion:
         except NoRotation as reason:
             raise Refused(str(reason), about=sums.arithmetic[0]) from None
         if rotation is None:
-            return _refuse_lookalike(root, "the two products do not take their features from one tensor's last axis")
+            _refuse_lookalike(root, "the two products do not take their features from one tensor's last axis")
+            return None
         if fact(result).dtype is ir.DataType.DOUBLE:
             raise Refused("RotaryEmbedding does not take fp64", about=sums.arithmetic[0])
         if use := outside_use([x for x in _steps(root, sums.arithmetic) if x is not result], root):

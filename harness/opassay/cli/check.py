@@ -1,13 +1,11 @@
 """`opassay check`."""
 
-import shlex
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
 
 import click
 
-from opassay.cli.judging import Between, finish, judging_options
+from opassay.cli.judging import Between, finish, input_options, judging_options, replay_of
 from opassay.data.errors import UsageError
 
 
@@ -20,13 +18,7 @@ from opassay.data.errors import UsageError
     type=click.Choice(["fp32", "fp16", "bf16"]),
     help="Run in this precision (default: the model's own). fp16 and bf16 add the precision verdict.",
 )
-@click.option(
-    "--inputs",
-    multiple=True,
-    metavar="[NAME=]FILE",
-    help=".npz, .npy, .safetensors, Polygraphy's .json or a test_data_set_N folder (default: generated).",
-)
-@click.option("--shape", multiple=True, metavar="NAME=1x128", help="The shape of an input, or the size of a dimension.")
+@input_options
 @click.option("--against", type=click.Path(path_type=Path), metavar="ORIGINAL", help="Take the truth from this model.")
 @click.option("--outputs", multiple=True, metavar="[NAME=]FILE", help="Judge these stored outputs, and run no backend.")
 @click.option(
@@ -79,7 +71,7 @@ def check(
             case_name(model),
             subject,
             iterations,
-            _replay(click.get_current_context().params),
+            replay_of(click.get_current_context()),
             original,
             stored,
             dtype,
@@ -95,12 +87,3 @@ def check(
         findings = check_model(request, runner, terminal.progress)
         terminal.show(findings)
         finish(findings, terminal, findings[0].variant["device"], out, strict)
-
-
-def _replay(parameters: dict[str, Any]) -> str:
-    words = ["opassay", "check", str(parameters["model"])]
-    for name, value in parameters.items():
-        if name not in ("model", "out", "strict") and value is not None and (name, value) != ("timeout", 600):
-            for item in value if isinstance(value, tuple) else [value]:
-                words += [f"--{name.replace('_', '-')}", str(item)]
-    return shlex.join(words)

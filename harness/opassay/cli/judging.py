@@ -1,5 +1,6 @@
 """What every command that judges has in common."""
 
+import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -41,6 +42,29 @@ def judging_options(command: Callable[..., Any]) -> Callable[..., Any]:
     for option in reversed(_OPTIONS):
         command = option(command)
     return command
+
+
+def input_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    inputs = click.option(
+        "--inputs",
+        multiple=True,
+        metavar="[NAME=]FILE",
+        help=".npz, .npy, .safetensors, Polygraphy's .json or a test_data_set_N folder (default: generated).",
+    )
+    shape = click.option(
+        "--shape", multiple=True, metavar="NAME=1x128", help="The shape of an input, or the size of a dimension."
+    )
+    return inputs(shape(command))
+
+
+def replay_of(context: click.Context) -> str:
+    """The command again, for one that takes a model."""
+    words = ["opassay", str(context.command.name), str(context.params["model"])]
+    for name, value in context.params.items():
+        if name not in ("model", "out", "strict") and value is not None and (name, value) != ("timeout", 600):
+            for item in value if isinstance(value, tuple) else [value]:
+                words += [f"--{name.replace('_', '-')}", str(item)]
+    return shlex.join(words)
 
 
 def save(findings: Sequence["Finding"], device: str, out: Path | None) -> str | None:

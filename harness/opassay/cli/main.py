@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from opassay.cli.check import check
+from opassay.cli.fuse import fuse
 from opassay.cli.run import run
 from opassay.data.errors import UsageError, brief
 
@@ -46,4 +47,5 @@ def main() -> None:
 
 
 main.add_command(check)
+main.add_command(fuse)
 main.add_command(run)

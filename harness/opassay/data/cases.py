@@ -80,7 +80,27 @@ class GraphCase:
     dtypes: Sequence[str] = ("fp32",)
 
 
-Case = KernelCase | GraphCase
+@dataclass(frozen=True)
+class FusionCase:
+    """A pass, and a graph on which it must fire so many times."""
+
+    name: str
+    model: Callable[[], Any]
+    rewrite: Any
+    fires: int = 1
+    makes: str | None = None
+    inputs: Inputs | None = None
+    dtypes: Sequence[str] = ("own",)
+    backends: Sequence[str] = ()
+    near_misses: int = 0
+    verify: Function | None = None
+    faults: Mapping[str, Any] = field(default_factory=dict)
+
+    def __call__(self) -> Any:
+        return self.model()
+
+
+Case = KernelCase | GraphCase | FusionCase
 
 
 def case(
@@ -135,10 +155,7 @@ def case(
         raise UsageError("`keep_dtype` must list the positions of arguments. Write keep_dtype=[1, 2].")
     if min_cosine is not None and not (isinstance(min_cosine, Real) and 0 <= float(min_cosine) <= 1):
         raise UsageError(f"min_cosine={min_cosine!r} cannot be used. Give a number from 0 to 1.")
-    kernels = [*candidates, *faults]
-    names = [name_of(kernel) for kernel in kernels]
-    names = [name if names.count(name) == 1 else f"{name}{i}" for i, name in enumerate(names)]
-    named = list(zip(names, kernels, strict=True))
+    named = _named([*candidates, *faults])
 
     def declare(reference: Function) -> KernelCase:
         declared = KernelCase(
@@ -162,6 +179,64 @@ def case(
         return declared
 
     return declare
+
+
+def fusion_case(
+    rewrite: Any,
+    *,
+    fires: int = 1,
+    makes: str | None = None,
+    inputs: Inputs | None = None,
+    dtypes: Sequence[str] | None = None,
+    backends: Sequence[str] = ("onnxruntime", "torch"),
+    near_misses: int = 200,
+    verify: Function | None = None,
+    faults: Sequence[Any] = (),
+) -> Callable[[Callable[[], Any]], FusionCase]:
+    """Declare that a pass fires on the model that the decorated function returns, and is safe on its near misses.
+
+    The model is an `onnx.ModelProto`, ONNX's text form, or a path.
+
+    Args:
+        rewrite: A function from model to model, a dict of such functions by the name of their pattern, or an
+            onnxscript `RewriteRuleSet`. A pattern that no case in the file reaches fails as dead.
+        fires: How many times it must fire; 0 for a graph that it must leave alone.
+        makes: The type of node that it makes each time. Without it, the pass's patterns are counted, or else the
+            separate groups of nodes that changed.
+        inputs: Returns arrays by input name. Without it, inputs are generated.
+        dtypes: From fp32, fp16 and bf16. The result is converted to each; by default it runs as it is.
+        backends: Those that run the result, for accuracy, precision and stability.
+        near_misses: The most that are tried.
+        verify: Takes the result, and raises `AssertionError` or returns false if it is not what it should be.
+        faults: Wrong passes. The case fails unless its checks catch each one.
+    """
+    for each in (rewrite, *faults):
+        parts = each.values() if isinstance(each, Mapping) else [each]
+        if not parts or not all(callable(part) or hasattr(part, "rules") for part in parts):
+            raise UsageError(f"{each!r} is no pass. Give a function from model to model, or a RewriteRuleSet.")
+    for option, number in (("fires", fires), ("near_misses", near_misses)):
+        if not isinstance(number, int) or number < 0:
+            raise UsageError(f"{option}={number!r} cannot be used. Give a whole number of 0 or more.")
+    for option, function in (("inputs", inputs), ("verify", verify)):
+        if function is not None and not callable(function):
+            raise UsageError(f"`{option}` must be a function. Write {option}=lambda ...")
+    dtypes, backends = ([x] if isinstance(x, str) else list(x) for x in (dtypes or (), backends))
+    if set(dtypes) - {"fp32", "fp16", "bf16"}:
+        raise UsageError(f"The dtypes {dtypes} are not known. Choose from fp32, fp16 and bf16.")
+
+    def declare(model: Callable[[], Any]) -> FusionCase:
+        planted = dict(_named(faults))
+        options = fires, makes, inputs, dtypes or ["own"], backends, near_misses, verify, planted
+        declared = FusionCase(name_of(model), model, rewrite, *options)
+        _file(declared)
+        return declared
+
+    return declare
+
+
+def _named(functions: Sequence[Any]) -> list[tuple[str, Any]]:
+    names = [name_of(function) for function in functions]
+    return [(n if names.count(n) == 1 else f"{n}{i}", f) for i, (n, f) in enumerate(zip(names, functions, strict=True))]
 
 
 def _file(declared: Case) -> None:

@@ -67,19 +67,24 @@ def load_model(path: Path) -> Model:
     return model
 
 
-def invalidity(model: Model) -> str | None:
-    """What ONNX's own checker has against the model."""
+def invalidity(model: Model, unsorted: bool = False) -> str | None:
+    """What ONNX's own checker has against the model. With `unsorted`, the order of its nodes is no objection."""
     try:
         onnx.checker.check_model(model.path, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         # The checker also objects to linked weight files, which say nothing about the graph.
-        return None if "Data of TensorProto" in str(error) or "link" in str(error) else brief(error)
+        harmless = ("Data of TensorProto", "link", *(["topologically sorted"] if unsorted else []))
+        return None if any(text in str(error) for text in harmless) else brief(error)
     return None
+
+
+def external_files(model: Model) -> set[Path]:
+    return {_extent(tensor, model.path.parent)[0] for tensor in _external_tensors(model.proto.graph)}
 
 
 def plain_copy(model: Model, folder: Path) -> Path | None:
     """The model with its functions inlined and its linked weight files made real; None if it has neither."""
-    files = {_extent(tensor, model.path.parent)[0] for tensor in _external_tensors(model.proto.graph)}
+    files = external_files(model)
     if not model.proto.functions and not any(file.is_symlink() for file in files):
         return None
     for file in files:

@@ -3,13 +3,14 @@
 import pkgutil
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product, starmap
 from pathlib import Path
 from types import ModuleType
+from typing import Literal
 
-from opassay.data.cases import DECLARED, Case, GraphCase, imports_opassay
+from opassay.data.cases import DECLARED, Case, FusionCase, GraphCase, imports_opassay, name_of
 from opassay.data.errors import UsageError
 from opassay.data.plugins import entry_points
 from opassay.engine.importing import load
@@ -33,12 +34,15 @@ class Item:
     dtype: str
     shape: str = ""
     """The name of a kernel case's inputs, where it has one."""
-    planted: bool = False
-    """Whether `runner` is one of the case's faults. It may be caught in any dtype and shape."""
+    role: Literal["runner", "planted", "structure", "patterns"] = "runner"
+    """For "planted", `runner` is one of the case's faults. For the last two it is a fusion case's pass."""
+    fault: str = ""
+    """The fault that stands in for a fusion case's pass."""
 
     @property
     def id(self) -> str:
-        return "-".join(filter(None, [self.case, self.runner, "planted" if self.planted else self.dtype, self.shape]))
+        variant = self.role if self.role != "runner" else "" if self.dtype == "own" else self.dtype
+        return "-".join(filter(None, [self.case, self.runner, variant, self.shape]))
 
     def resolve(self) -> Case:
         if (case := cases_of(self.source).get(self.key)) is None:
@@ -64,9 +68,26 @@ class Expander:
             item = partial(Item, source, key, name if self._names[name] == 1 else f"{name}_{self._names[name]}")
             if isinstance(case, GraphCase):
                 yield from starmap(item, product(backend_names(), case.dtypes))
+                continue
+            if isinstance(case, FusionCase):
+                first = next(c for c in cases.values() if isinstance(c, FusionCase) and c.rewrite is case.rewrite)
+                yield from fusion_items(
+                    item(name_of(case.rewrite), "any"), case, case.rewrite if case is first else None
+                )
             else:
                 yield from starmap(item, product(case.candidates, case.dtypes, case.makers(self._full)))
-                yield from (item(fault, "any", planted=True) for fault in case.faults)
+            yield from (item(fault, "any", role="planted") for fault in case.faults)
+
+
+def fusion_items(item: Item, case: FusionCase, rewrite: object) -> Iterator[Item]:
+    """The patterns of `rewrite`, if it has any, are checked once for all the cases of a file."""
+    from opassay.runners.rewrite import patterns_of
+
+    yield replace(item, role="structure")
+    if patterns_of(rewrite):
+        yield replace(item, role="patterns")
+    for backend, dtype in product(case.backends, case.dtypes):
+        yield replace(item, runner=backend, dtype=dtype, role="runner")
 
 
 def collect(paths: Sequence[Path], full: bool = False) -> list[Item]:

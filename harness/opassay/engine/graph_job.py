@@ -1,41 +1,80 @@
-"""The checks of a graph case on one backend."""
+"""The checks of a case's graph on one backend."""
 
+import random
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import onnx
 
 from opassay.data.binding import bind_inputs
-from opassay.data.cases import GraphCase
+from opassay.data.cases import FusionCase, GraphCase
+from opassay.data.errors import UsageError, brief
 from opassay.data.findings import Finding
-from opassay.data.model_file import load_model
+from opassay.data.model_file import Model, load_model
 from opassay.engine.collect import Item
 from opassay.engine.model_job import check_model
-from opassay.engine.request import Request, gather_inputs
+from opassay.engine.request import Feeds, Request, gather_inputs
 from opassay.engine.settings import Settings
 from opassay.runners.backends import Backend
 from opassay.runners.child import Child
 
 
+def model_of(case: GraphCase | FusionCase) -> onnx.ModelProto:
+    """A case gives its model as it is, as a file, or in ONNX's text form."""
+    np.random.seed(0)
+    random.seed(0)
+    try:
+        given = case.model()
+        if isinstance(given, Path) or (isinstance(given, str) and given.endswith(".onnx")):
+            return onnx.load(given)
+        model = onnx.parser.parse_model(given) if isinstance(given, str) else given
+    except Exception as error:
+        raise UsageError(f"The case's model raised {type(error).__name__}: {brief(error)}. Mend it.") from error
+    if not isinstance(model, onnx.ModelProto):
+        raise UsageError(
+            f"The case returned a {type(model).__name__}. Return an onnx.ModelProto, its text or its path."
+        )
+    return model
+
+
+def feeds_of(case: GraphCase | FusionCase, model: Model, seed: int, notes: list[str]) -> list[Feeds]:
+    if not case.inputs:
+        return gather_inputs(model, (), (), seed, notes)
+    np.random.seed(seed % 2**32)
+    try:
+        arrays = {name: np.asarray(x) for name, x in case.inputs().items()}
+    except Exception as error:
+        raise UsageError(
+            f"The case's inputs raised {type(error).__name__}: {brief(error)}. Return arrays by name."
+        ) from error
+    return [bind_inputs(arrays, model.inputs, "the case's inputs", notes)]
+
+
 def check_graph_case(
-    item: Item, case: GraphCase, settings: Settings, backend: Backend, provider: str | None, fresh: Sequence[Child]
+    item: Item,
+    case: GraphCase | FusionCase,
+    models: Sequence[onnx.ModelProto],
+    settings: Settings,
+    backend: Backend,
+    provider: str | None,
+    fresh: Sequence[Child],
 ) -> list[Finding]:
+    """The last of `models` runs, and the first gives the truth."""
     with tempfile.TemporaryDirectory(prefix="opassay-") as folder:
-        path = Path(folder) / "model.onnx"
-        onnx.save(case.model(), path)
-        model = load_model(path)
+        paths = [Path(folder) / name for name in ("original.onnx", "model.onnx")[-len(models) :]]
+        for proto, path in zip(models, paths, strict=True):
+            onnx.save(proto, path)
+        original, model = load_model(paths[0]), load_model(paths[-1])
         notes: list[str] = []
-        if case.inputs:
-            iterations = [bind_inputs(case.inputs(), model.inputs, "the case's inputs", notes)]
-        else:
-            iterations = gather_inputs(model, (), (), settings.seed, notes)
         request = Request(
             item.case,
             model,
-            iterations,
+            feeds_of(case, original, settings.seed, notes),
             settings.replay(item),
-            dtype=item.dtype,
+            original if len(models) > 1 else None,
+            dtype=None if item.dtype == "own" else item.dtype,
             provider=provider,
             seed=settings.seed,
             notes=notes,

@@ -202,6 +202,8 @@ class _Job:
             raise UsageError(f"{answer.message} Give the inputs and outputs of one and the same run.")
         notes = answer.evidence.setdefault("notes", [])
         placement = results.placement
+        if placement and placement.kernels:
+            answer.evidence["kernels"] = dict(placement.kernels)
         if placement and placement.fallback:
             answer.evidence["fallback"] = placement.fallback
             if answer.status is Status.PASS:

@@ -82,6 +82,10 @@ class Terminal:
     def _heading(self, status: Status, words: list[str]) -> None:
         self._out.print(Text.assemble(_LOOKS[status], "  ", _plain("  ".join(words))), soft_wrap=True)
 
+    def say(self, line: str) -> None:
+        self.close()
+        self._out.print(_plain(line), soft_wrap=True)
+
     def summary(self, findings: Sequence[Finding], saved: str | None) -> None:
         self.close()
         counts = Counter(finding.status for finding in findings)

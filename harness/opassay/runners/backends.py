@@ -32,7 +32,7 @@ class Backend:
         targets = entry_points("opassay.backends")
         if name not in targets:
             raise UsageError(f"There is no backend '{name}'. Choose from {', '.join(sorted(targets))}.")
-        self.name, self._target, self._timeout = name, targets[name], timeout
+        self.name, self._target, self.timeout = name, targets[name], timeout
         self._child = Child(self._target)
 
     def require(self) -> None:
@@ -49,7 +49,7 @@ class Backend:
         self.require()
 
         def call(function: str, *args: object) -> Any:
-            return self._child.call(f"{_HOST}:{function}", *args, timeout=self._timeout)
+            return self._child.call(f"{_HOST}:{function}", *args, timeout=self.timeout)
 
         call("build", self._target, build)
         outputs = [call("run", feeds) for feeds in iterations]
@@ -62,9 +62,9 @@ class Backend:
     ) -> list[str]:
         """Build anew, in `child` if one is given, and run `count` times. Equal digests mean equal bits."""
         child = child or self._child
-        child.call(f"{_HOST}:build", self._target, build, timeout=self._timeout)
-        found: list[str] = child.call(f"{_HOST}:digests", feeds, count, timeout=self._timeout)
-        child.call(f"{_HOST}:release", timeout=self._timeout)
+        child.call(f"{_HOST}:build", self._target, build, timeout=self.timeout)
+        found: list[str] = child.call(f"{_HOST}:digests", feeds, count, timeout=self.timeout)
+        child.call(f"{_HOST}:release", timeout=self.timeout)
         return found
 
     def close(self) -> None:

@@ -28,6 +28,8 @@ class Placement:
     """What the backend did in place of what was asked. Such a run never passes."""
     widened: str | None = None
     """How it computed more precisely than the graph says, which hides overflow."""
+    kernels: Mapping[str, int] | None = None
+    """How many nodes of each type ran on a registered kernel."""
 
 
 class Refusal(Exception):

@@ -1,13 +1,24 @@
-"""The `torch` backend: the graph interpreter in the graph's own types, on the CPU or a GPU."""
+"""The `torch` backend: the graph interpreter in the graph's own types, on the CPU or a GPU.
 
+A node that has a kernel in the entry-point group `opassay.operators` runs on that.
+"""
+
+import pkgutil
+from collections import Counter
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
+from onnx import NodeProto, helper
 
 from opassay.data.errors import NoTruth, UsageError
 from opassay.data.model_file import load_model
+from opassay.data.plugins import entry_points
+from opassay.oracle.graph.control import Typed
 from opassay.oracle.graph.emulation import Rounding, emulate
+from opassay.oracle.graph.node import domain_of
+from opassay.oracle.graph.types import FORMATS
 from opassay.runners.protocol import Build, Placement, Refusal
 
 
@@ -18,13 +29,29 @@ class TorchGraph:
             raise Refusal(f"torch has no device '{build.provider}' here. Choose cpu, or cuda on a machine with a GPU.")
         torch.backends.cudnn.allow_tf32 = False
         self._model = load_model(build.model)
+        self._kernels = entry_points("opassay.operators")
+        self._fused: Counter[str] = Counter()
+
+    def _by_kernel(self, node: NodeProto, inputs: list[Any]) -> list[Typed] | None:
+        name = f"{domain_of(node)}.{node.op_type}".lstrip(".")
+        if name not in self._kernels:
+            return None
+        values = {a.name: helper.get_attribute_value(a) for a in node.attribute}
+        attributes = {key: value.decode() if isinstance(value, bytes) else value for key, value in values.items()}
+        try:
+            y = pkgutil.resolve_name(self._kernels[name])(attributes, *(x and x.value for x in inputs))
+        except NotImplementedError:
+            return None
+        self._fused[name] += 1
+        return [Typed(y, next(element for element, fmt in FORMATS.items() if fmt.dtype is y.dtype))]
 
     def run(self, feeds: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        self._fused.clear()
         try:
-            outputs = emulate(self._model, feeds, Rounding(self._device))
+            outputs = emulate(self._model, feeds, Rounding(self._device), self._by_kernel)
         except (UsageError, NoTruth) as error:
             raise Refusal(str(error)) from None
         return [outputs[spec.name] for spec in self._model.outputs]
 
     def placement(self) -> Placement:
-        return Placement(self._device)
+        return Placement(self._device, kernels=dict(self._fused))

@@ -104,7 +104,7 @@ def _arithmetic() -> list[tuple[Any, str, Any]]:
             return plain_atomic(self, operation, pointers, value, mask, *rest)
         before = np.zeros_like(value.data)
         for i in zip(*np.nonzero(mask.data), strict=True):
-            cell = np.frombuffer((ctypes.c_uint16 * 1).from_address(int(pointers.data[i])), value.data.dtype)
+            cell = np.ctypeslib.as_array((ctypes.c_uint16 * 1).from_address(int(pointers.data[i]))).view(before.dtype)
             before[i], cell[0] = cell[0], cell[0] + value.data[i]
         return handle(before, value.dtype.scalar)
 

@@ -2,6 +2,7 @@
 
 import math
 from functools import cache
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -14,9 +15,19 @@ from opassay_kernels.simd.values import Floats
 # Rows are cut into pieces of this many outputs, so that a single long row is shared among the threads too.
 _PIECE = 4096
 
+Form = Literal["forward", "backward", "apart"]
+"""Its second input is unused, the incoming gradient, or the half that `x` lacks."""
+
 
 def forward(x: Tensor, activation: str, gate_first: bool) -> Tensor:
     return _launch(x, None, activation, gate_first)
+
+
+def forward_apart(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    dtype, gate, up = gate.dtype, loadable(gate), loadable(up)
+    y = output_like(gate, gate.shape)
+    kernel = _compiled(gate.dtype, activation, True, "apart", streams(y, gate.shape[1]))
+    return _run(kernel, gate, up, y, gate.shape[1]).to(dtype)
 
 
 def backward(x: Tensor, grad: Tensor, activation: str, gate_first: bool) -> Tensor:
@@ -24,42 +35,48 @@ def backward(x: Tensor, grad: Tensor, activation: str, gate_first: bool) -> Tens
 
 
 def _launch(x: Tensor, grad: Tensor | None, activation: str, gate_first: bool) -> Tensor:
-    dtype, (rows, width) = x.dtype, (x.shape[0], x.shape[1] // 2)
+    dtype, rows, width = x.dtype, x.shape[0], x.shape[1] // 2
     x = loadable(x)
     other = x if grad is None else loadable(grad)
     y = output_like(x, (rows, width) if grad is None else x.shape)
-    pieces = -(-width // _PIECE)
-    kernel = _compiled(x.dtype, activation, gate_first, grad is not None, streams(y, width))
-    addresses, strides = (x.data_ptr(), other.data_ptr(), y.data_ptr()), (x.stride(0), other.stride(0))
-    kernel(rows * pieces, 2 * min(width, _PIECE), *addresses, *strides, width, pieces)
+    kernel = _compiled(x.dtype, activation, gate_first, "forward" if grad is None else "backward", streams(y, width))
+    _run(kernel, x, other, y, width)
     return y if y.dtype is dtype else y.to(dtype)
 
 
+def _run(kernel: Kernel, x: Tensor, other: Tensor, y: Tensor, width: int) -> Tensor:
+    pieces = -(-width // _PIECE)
+    addresses, strides = (x.data_ptr(), other.data_ptr(), y.data_ptr()), (x.stride(0), other.stride(0))
+    kernel(x.shape[0] * pieces, 2 * min(width, _PIECE), *addresses, *strides, width, pieces)
+    return y
+
+
 @cache
-def _compiled(dtype: torch.dtype, activation: str, gate_first: bool, gradient: bool, streamed: bool) -> Kernel:
-    return program(dtype, activation, gate_first, gradient, streamed).compile()
+def _compiled(dtype: torch.dtype, activation: str, gate_first: bool, form: Form, streamed: bool) -> Kernel:
+    return program(dtype, activation, gate_first, form, streamed).compile()
 
 
-def program(dtype: torch.dtype, activation: str, gate_first: bool, gradient: bool, streamed: bool) -> Program:
+def program(dtype: torch.dtype, activation: str, gate_first: bool, form: Form, streamed: bool) -> Program:
     p = Program(streamed)
-    x, grad, y = p.tensors(dtype, dtype, dtype)
-    x_stride, grad_stride, width, pieces = p.numbers(4)
-    paired, order = activation == "gpt_oss", 1 if gate_first else -1
+    x, other, y = p.tensors(dtype, dtype, dtype)
+    x_stride, other_stride, width, pieces = p.numbers(4)
+    paired, order = activation == "gpt_oss" and form != "apart", 1 if gate_first else -1
     with p.loop(p.begin, p.end) as item:
         row, start = item // pieces, item % pieces * _PIECE
         for i, lanes in p.vectors((start + _PIECE).at_most(width) - start, (32, 8, 1)):
             column = start + i
             source = x + row * x_stride + (column * 2 if paired else column)
+            second_input = other + row * other_stride + column
             if paired:
                 both = source.load(2 * lanes)
                 halves = both.pick(range(0, 2 * lanes, 2)), both.pick(range(1, 2 * lanes, 2))
             else:
-                halves = source.load(lanes), (source + width).load(lanes)
+                halves = source.load(lanes), (second_input if form == "apart" else source + width).load(lanes)
             g, up = halves[::order]
-            if not gradient:
+            if form != "backward":
                 (y + row * width + column).store(_value(g, up, activation))
                 continue
-            first, second = _gradients(g, up, (grad + row * grad_stride + column).load(lanes), activation)[::order]
+            first, second = _gradients(g, up, second_input.load(lanes), activation)[::order]
             target = y + row * width * 2 + (column * 2 if paired else column)
             if paired:
                 target.store(first.pick((j // 2 + j % 2 * lanes for j in range(2 * lanes)), second))

@@ -22,19 +22,26 @@ _tuned = triton.autotune(
 
 def forward(x: Tensor, activation: str, gate_first: bool) -> Tensor:
     y = x.new_empty((x.shape[0], x.shape[1] // 2))
-    _launch(_forward, x, y, x.stride(), activation=activation, gate_first=gate_first)
+    _launch(_forward, x, y, x.stride(), activation, gate_first, x.shape[1] // 2)
+    return y
+
+
+def forward_apart(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    y = gate.new_empty(gate.shape)
+    _launch(_forward_apart, gate, y, (*gate.stride(), up, *up.stride()), activation, True, gate.shape[1])
     return y
 
 
 def backward(x: Tensor, grad: Tensor, activation: str, gate_first: bool) -> Tensor:
     y = x.new_empty(x.shape)
-    _launch(_backward, x, y, (*x.stride(), grad, *grad.stride()), activation=activation, gate_first=gate_first)
+    _launch(_backward, x, y, (*x.stride(), grad, *grad.stride()), activation, gate_first, x.shape[1] // 2)
     return y
 
 
-def _launch(kernel: Any, x: Tensor, y: Tensor, more: tuple[Any, ...], activation: str, gate_first: bool) -> None:
-    rows, width = x.shape[0], x.shape[1] // 2
-    columns = min(triton.next_power_of_2(width), _WIDEST)
+def _launch(
+    kernel: Any, x: Tensor, y: Tensor, more: tuple[Any, ...], activation: str, gate_first: bool, width: int
+) -> None:
+    rows, columns = x.shape[0], min(triton.next_power_of_2(width), _WIDEST)
 
     def grid(meta: dict[str, int]) -> tuple[int]:
         return (triton.cdiv(rows, meta["TILE"] // columns) * triton.cdiv(width, columns),)
@@ -125,6 +132,34 @@ def _forward(
     share, _ = _share(g, ACTIVATION)
     column = start + tl.arange(0, COLUMNS)[None, :]
     tl.store(y + row * width + column, g * share * up, (row < rows) & (column < width))
+
+
+@_tuned
+@triton.jit(do_not_specialize=["rows", "size"])
+def _forward_apart(
+    x: tl.tensor,
+    y: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    size: tl.tensor,
+    x_row: tl.tensor,
+    x_step: tl.tensor,
+    other: tl.tensor,
+    other_row: tl.tensor,
+    other_step: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    FIRST: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    row, start = _tile(width, TILE, COLUMNS)
+    column = start + tl.arange(0, COLUMNS)[None, :]
+    inside = (row < rows) & (column < width)
+    g = tl.load(x + row * x_row + column * x_step, inside, 0.0).to(tl.float32)
+    up = tl.load(other + row * other_row + column * other_step, inside, 0.0).to(tl.float32)
+    g, up = _clamped(g, up, ACTIVATION)
+    share, _ = _share(g, ACTIVATION)
+    tl.store(y + row * width + column, g * share * up, inside)
 
 
 @_tuned

@@ -31,6 +31,15 @@ def triton(x: Tensor, activation: str = "silu", gate: str = "first") -> Tensor:
     return _apply(x, activation, gate, True)
 
 
+def glu_apart(gate: Tensor, up: Tensor, activation: str, force_triton: bool = False) -> Tensor:
+    """For a fused graph node whose halves are two tensors of one dtype. It is no operator, and has no backward."""
+    if gate.shape != up.shape or not gate.numel():
+        gate, up = torch.broadcast_tensors(gate, up)
+    if not gate.numel():
+        return gate.clone()
+    return _kernels(gate, force_triton).forward_apart(_rows(gate), _rows(up), activation).view(gate.shape)
+
+
 def _apply(x: Tensor, activation: str, gate: str, force_triton: bool) -> Tensor:
     if activation not in ACTIVATIONS:
         raise ValueError(f"The activation {activation!r} is not known. Choose from {', '.join(ACTIVATIONS)}.")

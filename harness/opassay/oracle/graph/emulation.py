@@ -6,6 +6,7 @@ This is what a GPU does with a 16-bit graph, overflow included. It is also the `
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -51,7 +52,9 @@ class Rounding:
         return results
 
 
-def emulate(model: Model, feeds: Mapping[str, np.ndarray], rounding: Rounding) -> dict[str, np.ndarray]:
+def emulate(
+    model: Model, feeds: Mapping[str, np.ndarray], rounding: Rounding, shortcut: Any = None
+) -> dict[str, np.ndarray]:
     with torch.no_grad():
-        outputs = Interpreter(model, rounding).run(feeds)
+        outputs = Interpreter(model, rounding, shortcut=shortcut).run(feeds)
     return {spec.name: to_array(y.value, y.element) for spec, y in zip(model.outputs, outputs, strict=True)}

@@ -65,6 +65,8 @@ class Interpreter:
     coverage: Coverage = field(default_factory=Coverage)
     on_node: Callable[[int], None] | None = None
     """Told how many of the main graph's nodes are done."""
+    shortcut: Callable[[NodeProto, list[Any]], Sequence[Any] | None] | None = None
+    """Offered each node first. It returns the outputs, or None to leave the node alone."""
 
     def run(self, feeds: Mapping[str, np.ndarray]) -> list[Any]:
         """The graph's outputs, in order."""
@@ -133,6 +135,8 @@ class Interpreter:
             ) from error
 
     def run_node(self, proto: NodeProto, inputs: list[Any], scope: Scope, opsets: Mapping[str, int]) -> Sequence[Any]:
+        if self.shortcut and (outputs := self.shortcut(proto, inputs)) is not None:
+            return outputs
         if function := functions.local_function(self.model.proto, proto):
             return self._call(functions.body(function, proto, None, opsets), inputs)
         schema = schema_of(proto, opsets)

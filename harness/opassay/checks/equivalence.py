@@ -1,0 +1,101 @@
+"""Is a rewritten model valid, and does it compute what its original does?"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import ModelProto
+
+from opassay.checks.answer import Answer
+from opassay.checks.graph import check_accuracy
+from opassay.data.errors import NoTruth, UsageError, brief
+from opassay.data.findings import Status
+from opassay.data.model_file import Model, graphs_of, invalidity, load_model
+from opassay.data.shapes import resolve_shapes
+from opassay.oracle.graph.emulation import Rounding, emulate
+from opassay.oracle.graph.functions import local_function
+from opassay.oracle.graph.inputs import generate
+from opassay.oracle.graph.interpreter import Coverage
+from opassay.oracle.graph.node import domain_of, schema_of
+from opassay.oracle.graph.truth import graph_oracle
+from opassay.runners.backends import Backend, NotInstalled
+from opassay.runners.child import Breakdown
+from opassay.runners.protocol import Build, Refusal
+
+Feeds = dict[str, np.ndarray]
+
+
+def feeds_for(proto: ModelProto, given: Feeds, seed: int) -> Feeds:
+    """The given arrays where they still fit, and generated ones for the rest."""
+    model = Model(Path(), proto)
+    kept = {s.name: x for s in model.inputs if (x := given.get(s.name)) is not None and s.accepts(x.shape)}
+    shapes = resolve_shapes(model.inputs, {name: x.shape for name, x in kept.items()}, [])
+    made = generate(model, shapes, seed)
+    return made | {name: x for name, x in kept.items() if x.dtype == made[name].dtype}
+
+
+@dataclass(frozen=True)
+class Judge:
+    """Standard ONNX is emulated, so that no runtime's own faults are laid on a pass."""
+
+    folder: Path
+    seed: int
+    runtime: Callable[[], Backend]
+    """For a result that has a vendor's operators."""
+
+    def runs(self, proto: ModelProto, feeds: Feeds) -> bool:
+        """Whether a model gives outputs of the shapes that it declares."""
+        model = Model(Path(), proto)
+        try:
+            outputs = emulate(model, feeds, Rounding())
+            return all(spec.accepts(outputs[spec.name].shape) for spec in model.outputs)
+        except (UsageError, NoTruth):
+            return False
+
+    def compare(self, before: ModelProto, after: ModelProto, feeds: Feeds) -> Answer:
+        original, path = Model(Path(), before), self.folder / "rewritten.onnx"
+        onnx.save(after, path)
+        try:
+            rewritten = load_model(path)
+            if problem := _other_interface(original, rewritten):
+                return Answer(Status.FAIL, f"The result {problem}.", {"fault": "interface"})
+            outputs = self._outputs(rewritten, {spec.name: feeds[spec.name] for spec in rewritten.inputs})
+        except NotInstalled as error:
+            return Answer(Status.INCONCLUSIVE, f"The result has operators that only a runtime knows. {error}", {})
+        except (UsageError, Refusal, Breakdown, NoTruth) as error:
+            problem = brief(str(error).replace(f"'{path}'", "it"))
+            return Answer(Status.FAIL, f"The result is not a valid model: {problem}.", {"fault": "invalid"})
+        for spec in original.outputs:
+            if outputs[spec.name].dtype != spec.dtype:
+                message = f"The result gives '{spec.name}' as {outputs[spec.name].dtype}, and not as {spec.dtype}."
+                return Answer(Status.FAIL, message, {"fault": "dtype"})
+        try:
+            answer = check_accuracy(
+                outputs, original.outputs, graph_oracle(original, feeds, Coverage(), seed=self.seed)
+            )
+        except NoTruth as error:
+            return Answer(Status.INCONCLUSIVE, str(error), {})
+        return (
+            replace(answer, message=f"The result differs. {answer.message}") if answer.status is Status.FAIL else answer
+        )
+
+    def _outputs(self, model: Model, feeds: Feeds) -> Feeds:
+        opsets = {domain_of(entry): entry.version for entry in model.proto.opset_import}
+        nodes = (node for graph in graphs_of(model.proto.graph) for node in graph.node)
+        if all(schema_of(node, opsets) or local_function(model.proto, node) for node in nodes):
+            if problem := invalidity(model):
+                raise UsageError(problem)
+            return emulate(model, feeds, Rounding())
+        (arrays,), _ = self.runtime().execute(Build(model.path, "fp32", None), [feeds])
+        return {spec.name: array for spec, array in zip(model.outputs, arrays, strict=True)}
+
+
+def _other_interface(original: Model, rewritten: Model) -> str | None:
+    """It may drop an input that nothing used, and may add outputs."""
+    inputs, outputs = {s.name: s.dtype for s in original.inputs}, {s.name for s in rewritten.outputs}
+    for spec in rewritten.inputs:
+        if spec.name not in inputs or inputs[spec.name] != spec.dtype:
+            return f"takes '{spec.name}' as {spec.dtype}, which the original does not"
+    return next((f"lacks the output '{spec.name}'" for spec in original.outputs if spec.name not in outputs), None)

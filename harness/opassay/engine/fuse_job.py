@@ -1,0 +1,132 @@
+"""Applies passes to a model file, checks the result against the original, and writes it if it holds."""
+
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from opassay.data.errors import UsageError
+from opassay.data.findings import Finding, Status, exit_code
+from opassay.data.model_file import Model, external_files, graphs_of, invalidity, load_model
+from opassay.data.passes import Account, Pass
+from opassay.engine.model_job import check_model
+from opassay.engine.request import Request
+from opassay.oracle.graph.truth import Progress
+from opassay.runners.backends import Backend
+
+# Distinct reasons that are shown. run.json has every refusal.
+_SHOWN = 20
+
+
+def require_target(target: Path, original: Model) -> None:
+    """Find out that the result cannot be written before the work is done, not after."""
+    if target.is_dir() or not target.parent.is_dir():
+        problem = "is a folder" if target.is_dir() else "is in a folder that does not exist"
+        raise UsageError(f"'{target}' {problem}. Give -o the name of a file to write.")
+    if {target.resolve(), _weights_of(target).resolve()} & {
+        p.resolve() for p in (original.path, *external_files(original))
+    }:
+        raise UsageError(f"Writing '{target}' would destroy the original or its weights. Give -o another name.")
+
+
+def fuse(
+    request: Request,
+    passes: Sequence[tuple[Pass, dict[str, Any]]],
+    target: Path,
+    backend: Backend,
+    strict: bool,
+    progress: Progress,
+) -> tuple[list[Finding], bool]:
+    """`request` is for the original. Returns the findings, and whether the result was written."""
+    original = request.model
+    if problem := invalidity(original, unsorted=True):
+        raise UsageError(f"'{original.path}' is not valid ONNX: {problem}. Export it again.")
+    model, findings = _opened(original), []
+    for each, options in passes:
+        progress(f"applying {each.name}", None)
+        started = time.perf_counter()
+        account = each.run(model, **options)
+        findings.append(_finding(request.case, each.name, account, time.perf_counter() - started))
+    if not any(finding.evidence["fired"] for finding in findings):
+        model = _opened(original)  # A pass may tidy a model in which it then finds nothing.
+    try:
+        # Beside the target, so that moving it into place is atomic.
+        with tempfile.TemporaryDirectory(prefix=".opassay-", dir=target.parent) as folder:
+            draft = Path(folder) / target.name
+            weights = _weights_of(draft).name if external_files(original) else None
+            ir.save(model, draft, format="protobuf", external_data=weights)
+            findings.append(_checked(replace(request, model=load_model(draft), original=original), backend, progress))
+            if written := not exit_code(findings, strict):
+                if _weights_of(draft).exists():
+                    _weights_of(draft).replace(_weights_of(target))
+                draft.replace(target)
+    except OSError as error:
+        raise UsageError(f"Cannot write '{target}': {error.strerror or error}. Give -o a writable place.") from None
+    return findings, written
+
+
+def _weights_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.data")
+
+
+def _opened(original: Model) -> ir.Model:
+    """Weights in other files are read when they are needed, and by our reader, which follows links."""
+    proto = onnx.ModelProto()
+    proto.CopyFrom(original.proto)
+    for attribute in (a for graph in graphs_of(proto.graph) for node in graph.node for a in node.attribute):
+        if attribute.t.data_location == onnx.TensorProto.EXTERNAL:
+            attribute.t.CopyFrom(onnx.numpy_helper.from_array(original.array(attribute.t)))
+    stored = {tensor.name: tensor for graph in graphs_of(original.proto.graph) for tensor in graph.initializer}
+    model = ir.from_proto(proto)
+    for value in (value for graph in model.graphs() for value in graph.initializers.values()):
+        if isinstance(tensor := value.const_value, ir.ExternalTensor):
+            read = partial(lambda name: ir.tensor(original.array(stored[name])), value.name)
+            value.const_value = ir.LazyTensor(read, tensor.dtype, tensor.shape, name=value.name)
+    return model
+
+
+def _finding(case: str, name: str, account: Account, seconds: float) -> Finding:
+    count, refused = account.fired.total(), len(account.refused)
+    patterns = "; ".join(
+        f"{times} {pattern}" if len(account.fired) > 1 else pattern for pattern, times in account.fired.items()
+    )
+    message = f"Fired {'once' if count == 1 else f'{count} times'} ({patterns})" if count else "Did not fire"
+    message += f", and refused {refused} near miss{'es' * (refused > 1)}." if refused else "."
+    nodes = defaultdict(list)
+    for entry in account.refused:
+        nodes[entry["reason"]].append(entry["node"])
+    notes = [
+        f"not at '{first}'{f' and {len(rest)} more' if rest else ''}: {reason}"
+        for reason, (first, *rest) in nodes.items()
+    ]
+    notes[_SHOWN:] = [f"{len(notes) - _SHOWN} more reasons are in run.json (--out)"] * (len(notes) > _SHOWN)
+    evidence = {"pass": name, "fired": count, "patterns": dict(account.fired), "refused": account.refused}
+    return Finding(
+        case, {"pass": name}, "structure", Status.PASS, message, evidence | {"seconds": seconds, "notes": notes}
+    )
+
+
+def _checked(request: Request, backend: Backend, progress: Progress) -> Finding:
+    """Only accuracy: whether 16 bits are good enough for the model is not a question about the passes."""
+    assert request.original is not None
+    if problem := invalidity(request.model):
+        message = f"The result is not valid ONNX: {problem}."
+        return Finding(
+            request.case, {}, "accuracy", Status.FAIL, message, {"fault": "invalid", "replay": request.replay}
+        )
+    found = check_model(request, backend, progress)[0]
+    if found.status in (Status.FAIL, Status.ERROR) and backend.name != "torch":
+        alone = check_model(replace(request, model=request.original, original=None), backend, progress)[0]
+        if alone.status in (Status.FAIL, Status.ERROR):
+            with closing(Backend("torch", backend.timeout)) as other:
+                found = check_model(request, other, progress)[0]
+            found.evidence["notes"].append(f"{backend.name} cannot judge, since on the original: {alone.message}")
+    return found
