@@ -47,7 +47,8 @@ BY_RMS = """square = Pow({0}, two)  power = ReduceMean<axes = [-1]>(square)  pad
 
 @case(makes="LayerNormalization")
 def layer_norm() -> ModelProto:
-    body = f"mean = ReduceMean<axes = [-1]>(x)  d = Sub(x, mean)  {BY_RMS.format('d')}  z = Mul(unit, gain)  y = Add(z, bias)"
+    body = f"""mean = ReduceMean<axes = [-1]>(x)  d = Sub(x, mean)  {BY_RMS.format("d")}
+        z = Mul(unit, gain)  y = Add(z, bias)"""
     return graph(SQUARE, body, 17, **NORM)
 
 

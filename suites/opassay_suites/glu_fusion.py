@@ -30,7 +30,8 @@ def projected(formula: str) -> ModelProto:
 
 # The other cases try every near miss, so a few do for each of these.
 for activation, gate, order in product(("silu", "gelu", "gelu_tanh"), ("first", "second"), ("act_up", "up_act")):
-    text = f"{'g, up' if gate == 'first' else 'up, g'} = {SPLIT}  {ACTIVATIONS[activation]}  y = Mul({order.replace('_', ', ')})"
+    halves, factors = "g, up" if gate == "first" else "up, g", order.replace("_", ", ")
+    text = f"{halves} = {SPLIT}  {ACTIVATIONS[activation]}  y = Mul({factors})"
     build = partial(graph, HALVED, text)
     case(near_misses=7, backends=["onnxruntime" if order == "act_up" else "torch"])(
         named(f"fuse_{activation}_{gate}_{order}", build)

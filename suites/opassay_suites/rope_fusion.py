@@ -1,6 +1,7 @@
 """The `rope` pass in every layout, and `rope-tables-fp32` after it."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 from onnx import ModelProto
@@ -32,7 +33,7 @@ BODIES = {
     "complex": f"{NEIGHBOURS}  {BY_HALF_TABLE}  {WOVEN.format('first', 'second', '{y}')}",
 }
 PER_FEATURE = {"llama": partial(np.tile, reps=2), "flux": partial(np.repeat, repeats=2, axis=-1)}
-CONSTANTS = {"flat": [0, 0, 0, -1], "minus_one": -1, "rotary": [8]}
+CONSTANTS: dict[str, Any] = {"flat": [0, 0, 0, -1], "minus_one": -1, "rotary": [8]}
 
 
 def stored_tables(layout: str, partly: bool = False, opset: int = 20) -> ModelProto:
@@ -104,8 +105,14 @@ def computed_tables(layout: str) -> ModelProto:
         wave = Cos(phase)  waves = Sin(phases)  embedding = Concat<axis = -1>(wave, waves)"""
     signature = """(float[batch, 1, length, 8] hidden, int64 offset, float[1, 1] time)
         => (float[batch, 1, length, 8] y, float[1, 12] embedding)"""
-    numbers = {"zero": 0, "step": 1, "two": 2, "twice": np.arange(8) // 2, "rates": angles(1, 8) / 100 * 0.9}
-    return graph(signature, body, projection=weights(8, 8), **numbers, **CONSTANTS)  # type: ignore[arg-type]
+    numbers: dict[str, Any] = {
+        "zero": 0,
+        "step": 1,
+        "two": 2,
+        "twice": np.arange(8) // 2,
+        "rates": angles(1, 8) / 100 * 0.9,
+    }
+    return graph(signature, body, projection=weights(8, 8), **numbers, **CONSTANTS)
 
 
 def far_positions() -> dict[str, np.ndarray]:

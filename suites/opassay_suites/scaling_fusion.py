@@ -11,6 +11,8 @@ from opassay_suites.faults import glu_passes as faults
 from opassay_suites.graphs import ACTIVATIONS, graph, in_turn, weights
 
 case = partial(oa.fusion_case, activation_scaling, near_misses=60)
+# The faults keep no account of their patterns. Counted like them, by what changed, only their results give them away.
+beside_faults = partial(oa.fusion_case, in_turn(activation_scaling, name="scaling"), near_misses=60)
 SIGNATURE = "(float[6, 16] x) => (float[6, 16] y)"
 RMS_NORM = "h = MatMul(x, w)  y = RMSNormalization<epsilon = 0.000001>(h, gain)"
 
@@ -26,7 +28,7 @@ def scale_fp16_overflow() -> ModelProto:
     return graph(SIGNATURE.replace("float", "float16"), RMS_NORM, 23, w=w, gain=gain)
 
 
-@case(fires=2, inputs=partial(sized, 1e-3), faults=[faults.epsilon_unchanged])
+@beside_faults(inputs=partial(sized, 1e-3), faults=[faults.epsilon_unchanged])
 def scale_tiny_inputs() -> ModelProto:
     return graph(SIGNATURE, RMS_NORM, 23, w=weights(16, 16), gain=np.ones(16))
 
@@ -44,7 +46,7 @@ def feed_forward() -> ModelProto:
     return graph(SIGNATURE, body, w=weights(16, 8), bias=weights(8), down=weights(4, 16))
 
 
-@case(fires=2, faults=[faults.unscaled_bias, faults.scale_through_the_activation])
+@beside_faults(faults=[faults.unscaled_bias, faults.scale_through_the_activation])
 def scale_feed_forward() -> ModelProto:
     return feed_forward()
 

@@ -22,6 +22,7 @@ _ACTIVATIONS = {
     "gelu_tanh": ("sigmoid", (0, LINEAR, 0, CUBIC)),
     "gpt_oss": ("sigmoid", (0, GPT_OSS_ALPHA)),
 }
+_BITS = {ir.DataType.BFLOAT16: 8, ir.DataType.FLOAT16: 11, ir.DataType.FLOAT: 23, ir.DataType.DOUBLE: 51}
 _PATTERNS = [f"{activation}, {source}" for activation in _ACTIVATIONS for source in ("one tensor", "two tensors")]
 
 
@@ -77,8 +78,8 @@ def _conditions(root: ir.Node, gating: Gating) -> _Glu:
 
 
 def _activation(gating: Gating, types: set[ir.DataType]) -> str:
-    # A coefficient may be the product of two constants, each rounded to the narrowest type or written for fp32.
-    bits = min(8 if dtype is ir.DataType.BFLOAT16 else 11 if dtype is ir.DataType.FLOAT16 else 23 for dtype in types)
+    # A coefficient may be the product of two constants, each rounded to the narrowest type.
+    bits = min(_BITS.get(dtype, 23) for dtype in types)
 
     def agree(found: Sequence[float], wanted: Sequence[float]) -> bool:
         # Whole numbers are exact in every type.

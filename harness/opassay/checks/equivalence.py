@@ -65,7 +65,7 @@ class Judge:
         except NotInstalled as error:
             return Answer(Status.INCONCLUSIVE, f"The result has operators that only a runtime knows. {error}", {})
         except (UsageError, Refusal, Breakdown, NoTruth) as error:
-            problem = brief(str(error).replace(f"'{path}'", "it"))
+            problem = brief(str(error).replace(f"'{path}'", "it").removesuffix(" Export it again."))
             return Answer(Status.FAIL, f"The result is not a valid model: {problem}.", {"fault": "invalid"})
         for spec in original.outputs:
             if outputs[spec.name].dtype != spec.dtype:

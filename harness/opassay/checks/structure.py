@@ -49,7 +49,7 @@ def check_structure(rewrite: Any, case: FusionCase, model: ModelProto, feeds: Se
         evidence["notes"] += [f"also wrong on {other.means}" for other, _ in wrongs[1 : _LISTED + 1]]
         listed = [{"kind": m.kind, "change": m.means, "message": answer.message} for m, answer in wrongs]
         message = f"The pass is wrong on {len(wrongs)} of {judged} near misses. On {miss.means}: {first.message}"
-        return failure("near_miss", message, wrong=listed, graph=_as_text(miss.applied_to(model)))
+        return failure("near_miss", message, wrong_on=listed, graph=_as_text(miss.applied_to(model)))
     if verdicts and all(verdict.status is not Status.PASS for verdict in verdicts):
         return Answer(Status.INCONCLUSIVE, verdicts[0].message, evidence)
     message = f"Fired {_times(count)}" + (", with a valid and equal result." if result.changed else ".")

@@ -20,6 +20,7 @@ def after(right: Rewrite) -> Callable[[Edit], Rewrite]:
         def wrong(model: ModelProto) -> ModelProto:
             if (result := right(model)) != model:
                 edit(result)
+                result.graph.ClearField("value_info")
             return result
 
         return wrong

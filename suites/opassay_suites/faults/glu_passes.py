@@ -56,7 +56,8 @@ def any_second_factor(model: ModelProto) -> None:
 
 @blind(glu)
 def any_beta(model: ModelProto) -> None:
-    change_constant(model, "one", np.ones_like)
+    for node in nodes(model, "Mul"):
+        change_constant(model, node.input[1], np.ones_like)
 
 
 def drops_what_others_use(model: ModelProto) -> ModelProto:

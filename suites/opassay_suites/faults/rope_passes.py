@@ -60,10 +60,11 @@ def any_order_of_split_outputs(model: ModelProto) -> None:
 
 @blind(rope)
 def folds_any_table(model: ModelProto) -> None:
-    for name in ("cos", "sin"):
-        change_constant(
-            model, name, lambda table: np.tile(table[..., : table.shape[-1] // 2], 2) if table.ndim > 1 else table
-        )
+    def folded(table: np.ndarray) -> np.ndarray:
+        return np.tile(table[:, : table.shape[1] // 2], 2) if table.ndim == 2 else table
+
+    for node in nodes(model, "Mul"):
+        change_constant(model, node.input[1], folded)
 
 
 def only_the_last_pattern(model: ModelProto) -> ModelProto:

@@ -58,7 +58,8 @@ class NearMiss:
             changed = onnx.shape_inference.infer_shapes(changed, check_type=True, strict_mode=True, data_prop=True)
             for output, before in zip(changed.graph.output, model.graph.output, strict=False):
                 if not output.type.tensor_type.HasField("shape"):  # The checker wants a rank.
-                    output.type.tensor_type.shape.dim.extend({} for _ in before.type.tensor_type.shape.dim)
+                    rank = len(before.type.tensor_type.shape.dim)
+                    output.type.tensor_type.shape.dim.extend([onnx.TensorShapeProto.Dimension()] * rank)
             onnx.checker.check_model(changed)
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
             return None

@@ -1,0 +1,23 @@
+"""A graph pass under opassay. Run it with `pytest examples` or `opassay run examples`."""
+
+from onnxscript import rewriter
+
+import opassay as oa
+
+rules = rewriter.RewriteRuleSet(
+    [
+        rewriter.RewriteRule(
+            lambda op, x, y: op.Add(x, op.Neg(y)), lambda op, x, y: op.Sub(x, y), name="add a negative"
+        ),
+        rewriter.RewriteRule(
+            lambda op, x, y: op.Sub(x, op.Neg(y)), lambda op, x, y: op.Add(x, y), name="take a negative"
+        ),
+    ]
+)
+
+
+@oa.fusion_case(rules, fires=2)
+def negatives():
+    return """<ir_version: 10, opset_import: ["": 20]>
+        negatives (float[4, 4] a, float[4, 4] b, float[4, 4] c) => (float[4, 4] y) {
+            minus_b = Neg(b)  sum = Add(a, minus_b)  minus_c = Neg(c)  y = Sub(sum, minus_c) }"""
