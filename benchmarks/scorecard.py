@@ -13,7 +13,7 @@ from pathlib import Path
 
 from opassay.data.environment import describe_environment
 
-SECTIONS = ["kernel_corpora", "graph_corpus", "truth", "pretrained", "costs", "stability"]
+SECTIONS = ["kernel_corpora", "graph_corpus", "truth", "pretrained", "costs", "stability", "fusions", "fusion_speed"]
 
 
 def main():

@@ -1,17 +1,19 @@
 """A graph pass under opassay. Run it with `pytest examples` or `opassay run examples`."""
 
-from onnxscript import rewriter
+from onnxscript.rewriter import RewriteRule, RewriteRuleSet
 
 import opassay as oa
 
-rules = rewriter.RewriteRuleSet(
+
+def rule(name, pattern, replacement):
+    # With remove_nodes=True the rewriter raises on Add(-b, -b), and a near miss shows it.
+    return RewriteRule(pattern, replacement, name=name, remove_nodes=False)
+
+
+rules = RewriteRuleSet(
     [
-        rewriter.RewriteRule(
-            lambda op, x, y: op.Add(x, op.Neg(y)), lambda op, x, y: op.Sub(x, y), name="add a negative"
-        ),
-        rewriter.RewriteRule(
-            lambda op, x, y: op.Sub(x, op.Neg(y)), lambda op, x, y: op.Add(x, y), name="take a negative"
-        ),
+        rule("add a negative", lambda op, x, y: op.Add(x, op.Neg(y)), lambda op, x, y: op.Sub(x, y)),
+        rule("take a negative", lambda op, x, y: op.Sub(x, op.Neg(y)), lambda op, x, y: op.Add(x, y)),
     ]
 )
 

@@ -7,6 +7,7 @@ from opassay.data.run_file import read_run
 from opassay_suites import glu, glu_graphs, rope, rope_graphs
 from tests.corpus.node_tests import truth
 
+FUSIONS = "fuse_ or leave_ or fp32_tables_ or scale_ or chain_"
 PAIRS = [
     (getattr(kernels, name.removesuffix("_graph")), case)
     for kernels, graphs in ((rope, rope_graphs), (glu, glu_graphs))
@@ -19,10 +20,11 @@ PAIRS = [
     ("selection", "checks"),
     [
         ("planted", {"planted"}),
+        (f"({FUSIONS}) and not planted", {"structure", "accuracy", "precision", "stability"}),
         ("_graph", {"accuracy", "stability"}),
         ("triton", {"accuracy", "precision", "stability", "gradients", "memory", "validation"}),
         (
-            "not (planted or _graph or triton)",
+            f"not (planted or _graph or triton or {FUSIONS})",
             {"accuracy", "precision", "stability", "gradients", "memory", "validation"},
         ),
     ],

@@ -15,7 +15,7 @@ COMMON = {"num_hidden_layers": 1, "vocab_size": 32, "pad_token_id": 1, "bos_toke
 EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2, "experts_implementation": "batched_mm"}
 # The architecture, its own settings, and TorchScript's opset, or None for dynamo.
 EXPORTS = [
-    ("llama", {}, None),
+    ("llama", {"head_dim": 64}, None),
     ("glm", {"head_dim": 16}, None),
     ("cohere", {}, None),
     ("llama", {}, 14),
@@ -43,9 +43,11 @@ def export(family, settings, opset):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, use_cache=False, **SIZES | COMMON | settings)
     model = Positional(transformers.AutoModel.from_config(config, attn_implementation="eager")).eval()
-    for name, weight in model.named_parameters():  # Activations of about 1, so that attention depends on position.
+    for name, weight in model.named_parameters():
         if weight.ndim > 1:
             weight.normal_(std=1 if "embed" in name else weight.shape[1] ** -0.5)
+        if "q_proj" in name:  # Trained attention is sharp. Spread over every position, it would average errors away.
+            weight *= 4
     args = torch.randint(3, 32, (3, 12)), torch.ones(3, 12, dtype=torch.long), torch.arange(12).repeat(3, 1)
     path, axes = (
         Path(__file__).parent / f"{family}_{'torchscript' if opset else 'dynamo'}.onnx",

@@ -1,0 +1,106 @@
+"""Fused graphs against unfused ones on both backends, and the time that fusing takes."""
+
+import statistics
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from benchmarks import timing
+from benchmarks.rows import Row
+from opassay.data.passes import chosen_passes
+from opassay.runners.ort import OnnxRuntime
+from opassay.runners.protocol import Build
+from opassay.runners.torch_graph import TorchGraph
+from opassay_fusions import glu, rope
+from opassay_suites.glu_fusion import GPT_OSS, SPLIT
+from opassay_suites.graphs import ACTIVATIONS, angles, graph
+from opassay_suites.rope_fusion import BODIES, CONSTANTS, PER_FEATURE
+from tests.corpus.fusions import HERE
+
+NODES = 10_000
+
+
+def rotation(layout, shape):
+    table = PER_FEATURE.get(layout, np.asarray)(angles(*shape[2:]))
+    body = BODIES[layout].format(x="x", y="y")
+    return graph(f"(float{shape} x) => (float{shape} y)", body, cos=np.cos(table), sin=np.sin(table), **CONSTANTS)
+
+
+def gating(body, rows, width, apart=False):
+    inputs = f"float[{rows}, {width}] g, float[{rows}, {width}] up" if apart else f"float[{rows}, {2 * width}] x"
+    return graph(f"({inputs}) => (float[{rows}, {width}] y)", body)
+
+
+SWIGLU = f"{ACTIVATIONS['silu']}  y = Mul(act, up)"
+GRAPHS = {
+    "RoPE, Llama": partial(rotation, "llama", [1, 32, 1024, 128]),
+    "RoPE, GPT-OSS": partial(rotation, "gpt_oss", [1, 64, 1024, 64]),
+    "RoPE, FLUX": partial(rotation, "flux", [1, 24, 1024, 128]),
+    "SwiGLU, one tensor": partial(gating, f"g, up = {SPLIT}  {SWIGLU}", 512, 9216),
+    "SwiGLU, two tensors": partial(gating, SWIGLU, 512, 14336, apart=True),
+    "GLU, GPT-OSS": partial(
+        gating, f"g = Slice(x, i0, end, last, i2)  up = Slice(x, i1, end, last, i2)  {GPT_OSS}", 1024, 2880
+    ),
+}
+
+
+def speedups(model, folder):
+    paths = {name: Path(folder) / f"{name}.onnx" for name in ("unfused", "fused")}
+    onnx.save(model, paths["unfused"])
+    onnx.save(result := rope(glu(model)), paths["fused"])
+    assert result != model
+    shapes = {x.name: [d.dim_value for d in x.type.tensor_type.shape.dim] for x in model.graph.input}
+    feeds = {name: np.random.default_rng(0).standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    for backend, runner in (("onnxruntime", OnnxRuntime), ("torch", TorchGraph)):
+        contenders = {name: partial(runner(Build(path, "fp32", None)).run, feeds) for name, path in paths.items()}
+        yield backend, timing.ratio(timing.interleaved(contenders, timing.on_cpu, 15), "unfused", "fused")
+
+
+def stacked(nodes):
+    """Copies of a real export, each fed by the one before it, up to this many nodes."""
+    block = onnx.load(HERE / "models/flux2/model.onnx")
+    whole = onnx.ModelProto.FromString(block.SerializeToString())
+    shared = {x.name for x in block.graph.input} | {tensor.name for tensor in block.graph.initializer}
+    result = block.graph.output[0].name
+    for copy in range(-(-nodes // len(block.graph.node)) - 1):
+        names = {name: name for name in shared} | {"hidden_states": result, "": ""}
+        for node in block.graph.node:
+            added = whole.graph.node.add(op_type=node.op_type, name=f"{node.name}_{copy}", attribute=node.attribute)
+            added.input.extend(names.get(name, f"{name}_{copy}") for name in node.input)
+            added.output.extend(f"{name}_{copy}" for name in node.output)
+        result = f"{block.graph.output[0].name}_{copy}"
+    whole.graph.output[0].name = result
+    return whole
+
+
+def seconds_to_fuse(model):
+    """From the model in memory to the fused one, with the default passes."""
+    started = time.perf_counter()
+    opened = ir.from_proto(onnx.ModelProto.FromString(model.SerializeToString()))
+    fired = sum(each.run(opened, **options).fired.total() for each, options in chosen_passes(None))
+    ir.to_proto(opened)
+    assert fired > len(model.graph.node) / 40
+    return time.perf_counter() - started
+
+
+def measure():
+    timing.keep_freed_memory()
+    with tempfile.TemporaryDirectory() as folder:
+        for name, build in GRAPHS.items():
+            found = dict(speedups(build(), folder))
+            measured = ", ".join(f"{ratio:.2f}x on {backend}" for backend, ratio in found.items())
+            yield Row(f"Fused against unfused: {name}", "none", measured, True, details=found)
+    models = [stacked(NODES * times // 2) for times in (1, 2, 4)]
+    rounds = [list(map(seconds_to_fuse, models)) for _ in range(3)]
+    times = {len(m.graph.node): statistics.median(t) for m, t in zip(models, zip(*rounds, strict=True), strict=True)}
+    (few, short), (_, middle), (many, long) = times.items()
+    yield Row(
+        f"Fusing {len(models[1].graph.node):,} nodes", "under 10 s", f"{middle:.1f} s", middle < 10, details=times
+    )
+    growth = (long / many) / (short / few)
+    yield Row(f"Time per node, {many:,} nodes over {few:,}", "about 1, under 1.5", f"{growth:.2f}", growth < 1.5)

@@ -1,0 +1,96 @@
+"""The structure check on other people's passes. The built-in suites plant the faults of our own."""
+
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+
+from opassay.data.run_file import read_run
+
+CASES = '''
+import os, onnx
+import opassay as oa
+from onnxscript.rewriter import RewriteRule, RewriteRuleSet
+
+def model():
+    return """<ir_version: 10, opset_import: ["": 20]> g (float[4, 4] x) => (float[4, 4] y) <float two = {2}> {
+        a = Pow(x, two)  b = Relu(a)  y = Pow(b, two) }"""
+
+def squares(accepts):
+    def rewrite(model):
+        numbers = {t.name: onnx.numpy_helper.to_array(t) for t in model.graph.initializer}
+        for node in model.graph.node:
+            if node.op_type == "Pow" and node.input[1] in numbers and accepts(numbers[node.input[1]]):
+                node.op_type, node.input[1] = "Mul", node.input[0]
+    return rewrite
+
+right = squares(lambda n: n.ndim == 0 and n == 2)
+def by_hash(model):
+    right(model)
+    if hash("x") % 2:
+        for node in model.graph.node:
+            node.op_type = node.op_type.replace("Relu", "Abs")
+
+def declare(name, rewrite, **options):
+    def named(): return model()
+    named.__name__ = name
+    oa.fusion_case(rewrite, **{"fires": 2, "backends": []} | options)(named)
+
+power = lambda op, x, n: op.Pow(x, n)
+is_two = lambda context, x, n: n.const_value is not None and n.const_value.numpy().tolist() == 2
+rule = lambda name: RewriteRule(power, lambda op, x, n: op.Mul(x, x), is_two, name=name)
+
+declare("right", right)
+declare("tolerant", squares(lambda n: n.ndim == 0 and abs(n - 2) < 0.01))
+declare("any_rank", squares(lambda n: (n == 2).all()))
+declare("idle", lambda model: model)
+declare("raises", lambda model: 1 / 0)
+declare("crashes", lambda model: os.abort())
+declare("dead", {"squares": right, "cubes": lambda model: model}, near_misses=0)
+declare("shadowed", RewriteRuleSet([rule("first"), rule("second")]), near_misses=0)
+declare("objects", right, verify=lambda model: len(model.graph.node) == 1)
+declare("hashed", by_hash, near_misses=0, makes="Mul")
+'''
+
+
+def run(cli, folder, *options):
+    cli("run", *options, "--out", folder)
+    return {(f.case, f.variant.get("scope", f.check)): f for f in read_run(folder).findings}
+
+
+def test_plain_functions_dicts_and_rule_sets(cli, tmp_path):
+    (tmp_path / "cases.py").write_text(CASES)
+    found = run(cli, tmp_path, tmp_path, "-k", "not hashed")
+    assert {key: f.evidence.get("fault") for key, f in found.items()} == {
+        ("right", "structure"): None,
+        ("tolerant", "structure"): "near_miss",
+        ("any_rank", "structure"): "near_miss",
+        ("idle", "structure"): "count",
+        ("raises", "structure"): "exception",
+        ("crashes", "structure"): "crash",
+        ("dead", "structure"): None,
+        ("dead", "patterns"): "dead",
+        ("shadowed", "structure"): None,
+        ("shadowed", "patterns"): "dead",
+        ("objects", "structure"): "verify",
+    }
+    assert "2.002 for its constant 'two'" in found["tolerant", "structure"].message
+    assert found["shadowed", "patterns"].evidence["dead"] == ["second"]
+    assert found["right", "structure"].evidence["near_misses"]["right"] > 10
+
+
+def test_a_pass_that_follows_hash_order(cli, tmp_path):
+    (tmp_path / "cases.py").write_text(CASES)
+    assert run(cli, tmp_path, tmp_path, "-k", "hashed", "--rebuilds=4")["hashed", "stability"].status == "fail"
+
+
+def test_it_finds_onnxruntimes_wrong_fusions_by_itself(cli, tmp_path):
+    if metadata.version("onnxruntime") != "1.32.0":
+        pytest.skip("The faults are those of onnxruntime 1.32.0.")
+    found = run(cli, tmp_path, Path(__file__).parents[2] / "suites/onnxruntime_optimiser.py")
+    wrong = {case: [miss["change"] for miss in f.evidence.get("wrong_on", [])] for (case, _), f in found.items()}
+    assert "'square' (Pow) with 4 for its constant 'two'" in wrong["layer_norm"]
+    assert "'power' (ReduceMean) with keepdims = 0" in wrong["rms_norm"]
+    assert "'b' with only its last axis" in wrong["transpose_matmul"]
+    assert "int32 in place of float" in wrong["div_mul"]
+    assert found["gelu", "structure"].status == "pass"
