@@ -70,10 +70,10 @@ def stacked(nodes):
     for copy in range(-(-nodes // len(block.graph.node)) - 1):
         names = {name: name for name in shared} | {"hidden_states": result, "": ""}
         for node in block.graph.node:
-            added = whole.graph.node.add(op_type=node.op_type, name=f"{node.name}_{copy}", attribute=node.attribute)
-            added.input.extend(names.get(name, f"{name}_{copy}") for name in node.input)
-            added.output.extend(f"{name}_{copy}" for name in node.output)
-        result = f"{block.graph.output[0].name}_{copy}"
+            added = whole.graph.node.add(op_type=node.op_type, name=f"{node.name}@{copy}", attribute=node.attribute)
+            added.input.extend(names.get(name, f"{name}@{copy}") for name in node.input)
+            added.output.extend(f"{name}@{copy}" for name in node.output)
+        result = f"{block.graph.output[0].name}@{copy}"
     whole.graph.output[0].name = result
     return whole
 

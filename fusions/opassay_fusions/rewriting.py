@@ -95,7 +95,7 @@ def rewrite_each(
         declare(result, fact(node.outputs[0]))
         return result
 
-    rules = [rewriter.RewriteRule(_any_node(root), replacement, condition) for root in roots]
+    rules = [_Rule(root, replacement, condition) for root in roots]
     rewriter.RewriteRuleSet(rules).apply_to_model(model)
     remove_unused(loosened)
     account.refused = [
@@ -104,8 +104,19 @@ def rewrite_each(
     return account
 
 
-def _any_node(op_type: str) -> Callable[[Any, Any], Any]:
-    return lambda op, x: getattr(op, op_type)(x, _allow_other_inputs=True, _allow_other_attributes=True)
+class _Rule(rewriter.RewriteRule):
+    """Its pattern is any node of one type."""
+
+    def __init__(self, op_type: str, replacement: Callable[..., ir.Value], condition: Callable[..., bool]) -> None:
+        def pattern(op: Any, x: Any) -> Any:
+            return getattr(op, op_type)(x, _allow_other_inputs=True, _allow_other_attributes=True)
+
+        super().__init__(pattern, replacement, condition)
+        self._op_type = op_type
+
+    def try_rewrite(self, model: ir.Model, graph: Any, node: ir.Node, **options: Any) -> Any:
+        # The matcher takes as long to reject another operator as all the rest of a pass.
+        return super().try_rewrite(model, graph, node, **options) if node.op_type == self._op_type else None
 
 
 def _any_match(model: ir.Model, roots: Sequence[str], match: Callable[[ir.Node], object]) -> bool:

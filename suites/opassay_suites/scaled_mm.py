@@ -48,8 +48,8 @@ INVALID_ON_A_GPU = {
     scaled_mm,
     inputs={"odd": product(37, 272, 48, row_wise=False, out=torch.float32)},
     full_inputs={
-        "gptj_6b": product(512, 4096, 4096, row_wise=False),
-        "gpt_oss_20b": product(333, 2880, 5760, row_wise=False, bias=True, out=torch.float16),
+        "gptj_6b": product(256, 4096, 4096, row_wise=False),
+        "gpt_oss_20b": product(133, 2880, 5760, row_wise=False, bias=True, out=torch.float16),
     },
     faults=[faults.inverted_scales, faults.fn_read_as_fnuz, faults.returns_amax],
 )
@@ -61,8 +61,8 @@ def scaled_mm_tensor_wise(*args: Any) -> Tensor:
     scaled_mm,
     inputs={"square": product(48, 2048, 48, row_wise=True, bias=True)},
     full_inputs={
-        "llama3_8b": product(512, 14336, 4096, row_wise=True),
-        "flux1": product(1024, 3072, 3072, row_wise=True, bias=True),
+        "llama3_8b": product(128, 14336, 4096, row_wise=True),
+        "flux1": product(512, 3072, 3072, row_wise=True, bias=True),
     },
     invalid_inputs=INVALID_SCALES,
     faults=[faults.row_scales_on_columns, faults.bias_before_scaling, faults.fp16_accumulation, *faults.OF_VALIDATION],
