@@ -9,7 +9,7 @@ run: .venv/.ready  ## The SwiGLU cases of the built-in suite, then one model; ch
 	$(BIN)/opassay check "$(MODEL)" --out opassay-out/model
 
 test: .venv/.ready
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: .venv/.ready
 	$(BIN)/ruff check .

@@ -11,6 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from benchmarks import timing
+from benchmarks.commands import timed
 from benchmarks.rows import Row
 from opassay.data.passes import chosen_passes
 from opassay.runners.ort import OnnxRuntime
@@ -102,5 +103,10 @@ def measure():
     yield Row(
         f"Fusing {len(models[1].graph.node):,} nodes", "under 10 s", f"{middle:.1f} s", middle < 10, details=times
     )
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(models[1], path := Path(folder) / "large.onnx")
+        target = path.with_name("fused.onnx")
+        whole = timed("fuse", path, "-o", target, "--inputs", HERE / "models/flux2/inputs.npz")
+        yield Row("The same by `opassay fuse`, with its check", "written", f"{whole:.1f} s", target.exists())
     growth = (long / many) / (short / few)
     yield Row(f"Time per node, {many:,} nodes over {few:,}", "about 1, under 1.5", f"{growth:.2f}", growth < 1.5)

@@ -114,9 +114,11 @@ class _Rule(rewriter.RewriteRule):
         super().__init__(pattern, replacement, condition)
         self._op_type = op_type
 
-    def try_rewrite(self, model: ir.Model, graph: Any, node: ir.Node, **options: Any) -> Any:
+    def try_rewrite(self, model: ir.Model, graph_or_function: Any, node: ir.Node, **options: Any) -> Any:
         # The matcher takes as long to reject another operator as all the rest of a pass.
-        return super().try_rewrite(model, graph, node, **options) if node.op_type == self._op_type else None
+        if node.op_type != self._op_type:
+            return None
+        return super().try_rewrite(model, graph_or_function, node, **options)
 
 
 def _any_match(model: ir.Model, roots: Sequence[str], match: Callable[[ir.Node], object]) -> bool:

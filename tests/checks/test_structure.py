@@ -49,6 +49,33 @@ declare("crashes", lambda model: os.abort())
 declare("dead", {"squares": right, "cubes": lambda model: model}, near_misses=0)
 declare("shadowed", RewriteRuleSet([rule("first"), rule("second")]), near_misses=0)
 declare("objects", right, verify=lambda model: len(model.graph.node) == 1)
+def litters(model):
+    right(model)
+    if any(node.op_type == "Pow" for node in model.graph.node):
+        model.graph.node.append(onnx.helper.make_node("Relu", ["absent"], ["unused"]))
+def freezes(model):
+    right(model)
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 4
+def reverses(model):
+    right(model)
+    model.graph.output.sort(key=lambda output: output.name)
+def assumes_seven(model):
+    for node in model.graph.node:
+        if node.op_type == "Min" and node.input[0] == "x":
+            limit = onnx.numpy_helper.to_array(next(t for t in model.graph.initializer if t.name == node.input[1]))
+            if limit.ndim == 0 and limit > 0:
+                model.graph.initializer.append(onnx.numpy_helper.from_array(limit * 0 + 7, "seven"))
+                node.op_type, node.input[1:] = "Clip", ["", "seven"]
+
+declare("litters", litters)
+declare("freezes", freezes)
+declare("reverses", reverses)
+
+@oa.fusion_case(assumes_seven, backends=[])
+def limit():
+    return """<ir_version: 10, opset_import: ["": 20]> g (float[4, 4] x) => (float[4, 4] y) <float c = {7}> {
+        y = Min(x, c) }"""
+
 declare("hashed", by_hash, near_misses=0, makes="Mul")
 '''
 
@@ -73,7 +100,11 @@ def test_plain_functions_dicts_and_rule_sets(cli, tmp_path):
         ("shadowed", "structure"): None,
         ("shadowed", "patterns"): "dead",
         ("objects", "structure"): "verify",
+        **{(name, "structure"): "near_miss" for name in ("litters", "freezes", "reverses", "limit")},
     }
+    assert any(
+        "10 times their usual size" in miss["message"] for miss in found["limit", "structure"].evidence["wrong_on"]
+    )
     assert "2.002 for its constant 'two'" in found["tolerant", "structure"].message
     assert found["shadowed", "patterns"].evidence["dead"] == ["second"]
     assert found["right", "structure"].evidence["near_misses"]["right"] > 10

@@ -39,7 +39,9 @@ class Columns:
     def _through(self, value: ir.Value, rank: int, depth: int) -> np.ndarray | None:
         tail, node = tail_of(value, rank) or (), value.producer()
         if (content := constant(value)) is not None:
-            return np.array([self._of_column(c) for c in content.reshape(-1, math.prod(tail)).T]).reshape(tail)
+            return np.array(
+                [self._of_column(c, content.shape[:-rank]) for c in content.reshape(-1, math.prod(tail)).T]
+            ).reshape(tail)
         if node is None or node.domain:
             return None
         if (moved := rearranged(value, rank, lambda x, inner: self.read(x, inner, depth))) is not None:
@@ -56,16 +58,25 @@ class Columns:
             if kind in ("Mul", "Div", "Sin") or (kind.startswith("Cast") and fact(value).dtype in FLOATS):
                 return math.prod(map(np.sign, arrays)) * self._named(step, *map(np.abs, arrays))
             return self._named(step, *arrays)
+        if kind in ("Expand", "Tile") and tail_of(inputs[0], rank) == (1,) * rank:
+            return self._named(node, self.read(inputs[0], rank, depth))
         carriers = _carriers(node, rank)
         if not carriers or any(tail_of(x, rank) != tail or len(fact(x).dims) < rank for x in carriers):
             return None
         arrays = [self.read(x, rank, depth) for x in carriers]
-        return np.sign(arrays[0]) * self._named(node, np.abs(arrays[0]), *(x * np.sign(arrays[0]) for x in arrays[1:]))
+        if len(arrays) > 1:
+            return self._named(node, *arrays)
+        # Two nodes that do the same are the same step.
+        others = tuple(
+            x if (c := constant(x)) is None else (c.shape, c.tobytes()) for x in inputs if x is not carriers[0]
+        )
+        same = kind, repr(list(node.attributes.values())), others, fact(value).dims[:-rank]
+        return np.sign(arrays[0]) * self._named(same, np.abs(arrays[0]))
 
-    def _of_column(self, column: np.ndarray) -> int:
+    def _of_column(self, column: np.ndarray, shape: tuple[int, ...]) -> int:
         numbers = column.astype(np.float64)
         sign = -1 if numbers[np.argmax(numbers != 0)] < 0 else 1
-        return sign * self._number((sign * numbers + 0.0).tobytes())
+        return sign * self._number((shape, (sign * numbers + 0.0).tobytes()))
 
 
 def _carriers(node: ir.Node, rank: int) -> list[ir.Value]:
@@ -77,7 +88,7 @@ def _carriers(node: ir.Node, rank: int) -> list[ir.Value]:
     lead, axis = len(shape) - rank, node.attributes.get_int("axis", 0) % max(len(shape), 1)
     if kind in (*RESHAPES, "Expand", "Tile") or (kind == "Gather" and axis < lead):
         return inputs[:1]
-    if kind == "Concat" and axis < lead:
+    if kind in ("Concat", "GatherElements") and axis < lead:
         return inputs
     if kind == "MatMul" and rank == 1 and len(fact(inputs[1]).shape or ()) > 1:
         return inputs[1:]

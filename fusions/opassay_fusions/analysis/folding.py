@@ -60,6 +60,11 @@ def _quotient(a: Any, b: Any) -> Any:
     return divided(a, b) if isinstance(a, int | Unknown) else a / b
 
 
+def _remainder(a: Any, b: Any) -> Any:
+    """Exporters use it to make an axis positive. `_arithmetic` keeps C's remainder away from here."""
+    return operator.index(a) % operator.index(b)
+
+
 def _equal(a: Any, b: Any) -> Any:
     difference = a - b
     if not isinstance(difference, Unknown):
@@ -79,6 +84,7 @@ _ON_ENTRIES: dict[str, Callable[..., Any]] = {
     "Div": _quotient,
     "Equal": _equal,
     "Identity": lambda x: x,
+    "Mod": _remainder,
     "Mul": operator.mul,
     "Neg": operator.neg,
     "Reciprocal": lambda x: 1 / x,

@@ -40,6 +40,8 @@ def _like_the_first(node: ir.Node, x: Fact, *_: Fact) -> Fact:
 
 @_rule(*ARITHMETIC)
 def _arithmetic(node: ir.Node, *inputs: Fact) -> Fact:
+    if node.attributes.get_int("fmod"):
+        raise ValueError("this remainder has the sign of the dividend")
     dtype = ir.DataType.BOOL if node.op_type == "Equal" else inputs[-1].dtype
     return folded(dtype, broadcast_shapes(*(x.dims for x in inputs)), ARITHMETIC[node.op_type], *inputs)
 

@@ -47,15 +47,27 @@ def rotation_in(sums: Sums, terms: np.ndarray, columns: Columns) -> Rotation | N
         assert source is not None
         if (products := _by_feature(terms[rotated], source)) is None:
             continue
-        try:
-            if width % 2 or not rotated[:width].all():
-                raise NoRotation("the features that rotate are not an even number at the start of the last axis")
-            return _rotation(sums, source, products, terms[width:, 0], columns)
-        except NoRotation as reason:
-            refusal = refusal or reason
+        for order in _orders(sums, products[0], len(terms)):
+            try:
+                if width % 2 or not rotated[:width].all():
+                    raise NoRotation("the features that rotate are not an even number at the start of the last axis")
+                return _rotation(sums, source, order, products, terms[width:, 0], columns)
+            except NoRotation as reason:
+                refusal = refusal or reason
     if refusal:
         raise refusal
     return None
+
+
+def _orders(sums: Sums, features: np.ndarray, count: int) -> list[np.ndarray]:
+    """How x may lie in its source: as it is, with neighbours parted as in DeepSeek, or as some value has it."""
+    order, width = features.min() + np.arange(count), len(features)
+    parted = np.concatenate([order[:width:2], order[1:width:2], order[width:]])
+    return [
+        order,
+        parted,
+        *(x for x in sums.plain.values() if len(x) == count and set(x[:width]) == set(features.flat)),
+    ]
 
 
 def _by_feature(terms: np.ndarray, source: Source) -> tuple[np.ndarray, np.ndarray] | None:
@@ -73,11 +85,15 @@ def _by_feature(terms: np.ndarray, source: Source) -> tuple[np.ndarray, np.ndarr
 
 
 def _rotation(
-    sums: Sums, source: Source, products: tuple[np.ndarray, np.ndarray], passed: np.ndarray, columns: Columns
+    sums: Sums,
+    source: Source,
+    order: np.ndarray,
+    products: tuple[np.ndarray, np.ndarray],
+    passed: np.ndarray,
+    columns: Columns,
 ) -> Rotation:
     features, factors = products
     width = len(features)
-    order = features.min() + np.arange(width + len(passed))
     own, half = order[:width], width // 2
     # With one pair the layouts are the same.
     by_halves, by_neighbours = (
@@ -87,7 +103,7 @@ def _rotation(
     interleaved = not by_halves
     if not (by_halves or by_neighbours):
         raise NoRotation("the features are paired neither half against half, nor with their neighbours")
-    if not np.array_equal(passed, order[width:]) or order[-1] >= source.first + source.count:
+    if not np.array_equal(passed, order[width:]) or order.max() >= source.first + source.count:
         raise NoRotation("the features that do not rotate are not the rest of the same tensor, unchanged")
     straight = features == own[:, None]
     first, second = (slice(0, None, 2), slice(1, None, 2)) if interleaved else (slice(half), slice(half, None))
@@ -107,7 +123,12 @@ def _rotation(
 def _selection(sums: Sums, numbers: np.ndarray) -> Selection:
     source = sums.source_of(numbers[0])
     if source is None or sums.source_of(numbers.max()) != source or sums.source_of(numbers.min()) != source:
-        raise NoRotation("a table is put together from several tensors")
+        for value, held in sums.plain.items():  # It was put together, as in Qwen2-VL.
+            positions = {number: i for i, number in enumerate(held.tolist())}
+            for sign in (1, -1):
+                if all(number in positions for number in sign * numbers):
+                    return Selection(value, 1, tuple(positions[number] for number in sign * numbers), sign < 0)
+        raise NoRotation("a table is spread over several tensors")
     if len(set(np.sign(numbers))) > 1:
         raise NoRotation("only some columns of a table are negated")
     return Selection(source.value, source.rank, tuple((np.abs(numbers) - source.first).tolist()), bool(numbers[0] < 0))

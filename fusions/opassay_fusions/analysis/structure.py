@@ -84,13 +84,13 @@ def between(root: ir.Node, leaves: Collection[ir.Value], depth: int = 16) -> lis
 
 
 def outside_use(values: Iterable[ir.Value], root: ir.Node) -> str | None:
-    """In words, how one of these values is needed other than on the way to `root`. To read its shape is no use."""
+    """In words, how one of these values is needed other than on the way to `root`. Its shape or type is no use."""
     values = list(values)
     inside = {root, *(value.producer() for value in values)}
     for value in values:
         if value.is_graph_output():
             return f"'{value.name}' is also an output of the graph"
-        for user in value.consumers():
-            if user not in inside and user.op_type != "Shape":
+        for user, position in value.uses():
+            if user not in inside and (user.op_type, position) not in (("Shape", 0), ("CastLike", 1)):
                 return f"'{value.name}' is also used by '{name_of(user)}'"
     return None

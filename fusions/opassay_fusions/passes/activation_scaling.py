@@ -86,6 +86,10 @@ class _Scaling:
             return [min(powers[0], 1)], 0
         if KEEP_FP32 in node.metadata_props or fact(node.outputs[0]).dtype not in FLOATS:
             return [], 0
+        if any(fact(x).dtype is None for x in inputs):  # No constant could be made to scale it by.
+            reason = "the type of an operand is not known"
+            self.account.refused += [{"node": name_of(node), "reason": reason}] * (kind in _LINEAR)
+            return [], 0
         if kind in _LINEAR:
             self.account.fired["linear"] += 1
             second = powers[0] != 1 and (

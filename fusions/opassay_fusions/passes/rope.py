@@ -130,7 +130,8 @@ def _refuse_lookalike(root: ir.Node, reason: str) -> None:
     for product in filter(None, (maker(x, "Mul") for x in root.inputs)) if root.op_type in ("Add", "Sub") else ():
         for turned in (maker(x, "Concat") for x in product.inputs):
             if turned is not None and any(maker(x, "Neg") is not None for x in turned.inputs):
-                raise Refused(reason)
+                unknown = [x.name for x in inputs_of(product) if fact(x).shape is None]
+                raise Refused(f"the shape of '{unknown[0]}' is not known" if unknown else reason)
 
 
 def _steps(root: ir.Node, arithmetic: list[ir.Value]) -> list[ir.Value]:

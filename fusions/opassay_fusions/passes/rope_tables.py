@@ -31,7 +31,9 @@ def _run(model: ir.Model) -> Account:
                 continue
             node.metadata_props[KEEP_FP32] = "rope-tables-fp32"
             marked.add(node)
-            waiting += inputs_of(node)
+            waiting += inputs_of(node)[: 1 if node.op_type == "CastLike" else None]  # It reads only a type.
+            for branch in (a.as_graph() for a in node.attributes.values() if a.type is ir.AttributeType.GRAPH):
+                waiting.extend(branch.outputs)
             if node.op_type in ("Cos", "Sin") and fact(node.outputs[0]).dtype in (
                 ir.DataType.FLOAT16,
                 ir.DataType.BFLOAT16,

@@ -1,7 +1,8 @@
 """Is a rewritten model valid, and does it compute what its original does?"""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from onnx import ModelProto
 
 from opassay.checks.answer import Answer
 from opassay.checks.graph import check_accuracy
+from opassay.data.binding import are_floats
 from opassay.data.errors import NoTruth, UsageError, brief
 from opassay.data.findings import Status
 from opassay.data.model_file import Model, graphs_of, invalidity, load_model
@@ -44,6 +46,8 @@ class Judge:
     seed: int
     runtime: Callable[[], Backend]
     """For a result that has a vendor's operators."""
+    scales: Sequence[float] = (1.0,)
+    """Of the float inputs."""
 
     def runs(self, proto: ModelProto, feeds: Feeds) -> bool:
         """Whether a model gives outputs of the shapes that it declares."""
@@ -55,6 +59,17 @@ class Judge:
             return False
 
     def compare(self, before: ModelProto, after: ModelProto, feeds: Feeds) -> Answer:
+        """A failure at any scale fails. Otherwise a pass at any scale passes."""
+        answers = []
+        for scale in self.scales:
+            scaled = {name: (x * scale).astype(x.dtype) if are_floats(x.dtype) else x for name, x in feeds.items()}
+            answers.append(answer := self._compare(before, after, scaled))
+            if answer.status is Status.FAIL:
+                where = f" The inputs were {scale:g} times their usual size." if scale != 1 else ""
+                return replace(answer, message=answer.message + where)
+        return next((answer for answer in answers if answer.status is Status.PASS), answers[0])
+
+    def _compare(self, before: ModelProto, after: ModelProto, feeds: Feeds) -> Answer:
         original, path = Model(Path(), before), self.folder / "rewritten.onnx"
         onnx.save(after, path)
         try:
@@ -93,9 +108,12 @@ class Judge:
 
 
 def _other_interface(original: Model, rewritten: Model) -> str | None:
-    """It may drop an input that nothing used, and may add outputs."""
-    inputs, outputs = {s.name: s.dtype for s in original.inputs}, {s.name for s in rewritten.outputs}
+    """It may drop an input that nothing used, and may add outputs at the end."""
+    inputs = {spec.name: spec for spec in original.inputs}
     for spec in rewritten.inputs:
-        if spec.name not in inputs or inputs[spec.name] != spec.dtype:
-            return f"takes '{spec.name}' as {spec.dtype}, which the original does not"
-    return next((f"lacks the output '{spec.name}'" for spec in original.outputs if spec.name not in outputs), None)
+        before = inputs.get(spec.name)
+        dims = zip_longest(spec.shape or (), before.shape or () if before else ())
+        if before is None or before.dtype != spec.dtype or any(isinstance(a, int) and a != b for a, b in dims):
+            return f"takes '{spec.name}' as {spec.dtype} {spec.declared}, which the original does not"
+    before_names, names = ([spec.name for spec in model.outputs] for model in (original, rewritten))
+    return None if names[: len(before_names)] == before_names else f"has the outputs {names}, and not {before_names}"

@@ -2,7 +2,8 @@
 
 import random
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import onnx
@@ -20,7 +21,7 @@ from opassay.runners.rewrite import Rewritten, apply, patterns_of, regions
 _LISTED = 5
 
 
-def check_structure(rewrite: Any, case: FusionCase, model: ModelProto, feeds: Sequence[Feeds], judge: Judge) -> Answer:
+def check_structure(rewrite: Any, case: FusionCase, model: ModelProto, feeds: Feeds, judge: Judge) -> Answer:
     try:
         result = apply(rewrite, model)
         again = apply(rewrite, result.model)
@@ -35,14 +36,14 @@ def check_structure(rewrite: Any, case: FusionCase, model: ModelProto, feeds: Se
 
     if count != case.fires:
         return failure("count", f"The pass fired {_times(count)}, and should fire {_times(case.fires)}.")
-    verdicts = [judge.compare(model, result.model, each) for each in feeds] if result.changed else []
-    if wrong := next((verdict for verdict in verdicts if verdict.status is Status.FAIL), None):
-        return Answer(Status.FAIL, wrong.message, wrong.evidence | evidence)
+    verdict = judge.compare(model, result.model, feeds) if result.model != model else None
+    if verdict and verdict.status is Status.FAIL:
+        return Answer(Status.FAIL, verdict.message, verdict.evidence | evidence)
     if again.changed:
         return failure("unsteady", "A second run of the pass changes the model again.")
     if problem := _unverified(case, result.model):
         return failure("verify", f"The case's `verify` objects to the result: {problem}.")
-    tally, wrongs = _try_near_misses(rewrite, case, model, feeds[0], judge)
+    tally, wrongs = _try_near_misses(rewrite, case, model, feeds, judge)
     evidence["near_misses"] = dict(tally)
     if wrongs:
         (miss, first), judged = wrongs[0], tally.total() - tally["invalid"]
@@ -50,8 +51,8 @@ def check_structure(rewrite: Any, case: FusionCase, model: ModelProto, feeds: Se
         listed = [{"kind": m.kind, "change": m.means, "message": answer.message} for m, answer in wrongs]
         message = f"The pass is wrong on {len(wrongs)} of {judged} near misses. On {miss.means}: {first.message}"
         return failure("near_miss", message, wrong_on=listed, graph=_as_text(miss.applied_to(model)))
-    if verdicts and all(verdict.status is not Status.PASS for verdict in verdicts):
-        return Answer(Status.INCONCLUSIVE, verdicts[0].message, evidence)
+    if verdict and verdict.status is not Status.PASS and result.changed:
+        return Answer(Status.INCONCLUSIVE, verdict.message, evidence)
     message = f"Fired {_times(count)}" + (", with a valid and equal result." if result.changed else ".")
     if judged := tally.total() - tally["invalid"]:
         message += f" Of {judged} near misses it refused {tally['refused']}, and stayed right on {tally['right']}."
@@ -121,9 +122,12 @@ def _try(rewrite: Any, model: ModelProto | None, feeds: Feeds, judge: Judge) -> 
         result = apply(rewrite, model)
     except Exception as error:
         return "wrong", Answer(Status.FAIL, f"The pass raised {type(error).__name__}: {brief(error)}.", {})
-    if not result.changed:
+    if result.model == model:
         return "refused", None
-    answer = judge.compare(model, result.model, feeds)
+    # A pass that only touched the model cannot have changed its numbers, but may have spoilt it.
+    answer = (judge if result.changed else replace(judge, scales=[1.0])).compare(model, result.model, feeds)
+    if not result.changed and answer.status is not Status.FAIL:
+        return "refused", None
     return {Status.PASS: "right", Status.FAIL: "wrong"}.get(answer.status, "unjudged"), answer
 
 

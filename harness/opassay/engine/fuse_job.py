@@ -19,6 +19,8 @@ from opassay.data.model_file import Model, external_files, graphs_of, invalidity
 from opassay.data.passes import Account, Pass
 from opassay.engine.model_job import check_model
 from opassay.engine.request import Request
+from opassay.oracle.graph.interpreter import UnknownOperator
+from opassay.oracle.graph.node import domain_of
 from opassay.oracle.graph.truth import Progress
 from opassay.runners.backends import Backend
 
@@ -122,11 +124,36 @@ def _checked(request: Request, backend: Backend, progress: Progress) -> Finding:
         return Finding(
             request.case, {}, "accuracy", Status.FAIL, message, {"fault": "invalid", "replay": request.replay}
         )
+    try:
+        found, excuse = _on(backend, request, progress)
+        if excuse and backend.name != "torch":
+            with closing(Backend("torch", backend.timeout)) as other:
+                (found, again), first = _on(other, request, progress), excuse
+            found.evidence["notes"].append(first)
+            excuse = again
+    except UnknownOperator as error:
+        problem = str(error).partition(". ")[0]
+        raise UsageError(
+            f"{problem}. The result cannot be checked, and was not written. Fuse the model as it was exported."
+        ) from None
+    if excuse:
+        return replace(found, status=Status.INCONCLUSIVE, message=excuse)
+    before, after = (_opset(model) for model in (request.original, request.model))
+    if found.status is Status.ERROR and before != after:
+        found.evidence["notes"].append(f"a pass raised the opset from {before} to {after}; leave it out with --passes")
+    return found
+
+
+def _on(backend: Backend, request: Request, progress: Progress) -> tuple[Finding, str | None]:
+    """With the reason why a failure is not the passes', if the backend fails on the original too."""
+    assert request.original is not None
     found = check_model(request, backend, progress)[0]
-    if found.status in (Status.FAIL, Status.ERROR) and backend.name != "torch":
+    if found.status in (Status.FAIL, Status.ERROR):
         alone = check_model(replace(request, model=request.original, original=None), backend, progress)[0]
         if alone.status in (Status.FAIL, Status.ERROR):
-            with closing(Backend("torch", backend.timeout)) as other:
-                found = check_model(request, other, progress)[0]
-            found.evidence["notes"].append(f"{backend.name} cannot judge, since on the original: {alone.message}")
-    return found
+            return found, f"{backend.name} cannot judge, since on the original: {alone.message}"
+    return found, None
+
+
+def _opset(model: Model) -> int:
+    return max((entry.version for entry in model.proto.opset_import if not domain_of(entry)), default=0)

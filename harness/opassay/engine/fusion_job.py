@@ -19,7 +19,7 @@ from opassay.runners.backends import Backend
 from opassay.runners.rewrite import apply, fingerprint
 
 # An epsilon shows only on tiny inputs, and a clamp only on large ones.
-_SCALES = (1e-3, 10.0)
+_SCALES = (1.0, 1e-3, 10.0)
 
 
 @cache
@@ -36,14 +36,11 @@ def _resolved(item: Item) -> tuple[FusionCase, Any]:
 def structure(item: Item, settings: Settings) -> Answer:
     case, rewrite = _resolved(item)
     model = model_of(case)
-    feeds = feeds_of(case, Model(Path(), model), settings.seed, [])
-    if not case.inputs:
-        feeds += [
-            {n: (x * s).astype(x.dtype) if x.dtype.kind == "f" else x for n, x in feeds[0].items()} for s in _SCALES
-        ]
+    (feeds,) = feeds_of(case, Model(Path(), model), settings.seed, [])
+    scales = [1.0] if case.inputs else _SCALES
     with tempfile.TemporaryDirectory(prefix="opassay-") as folder:
-        judge = Judge(Path(folder), settings.seed, lambda: _onnxruntime(settings.timeout))
-        if not judge.runs(model, feeds[0]):
+        judge = Judge(Path(folder), settings.seed, lambda: _onnxruntime(settings.timeout), scales)
+        if not judge.runs(model, feeds):
             raise UsageError("The case's own model does not run. See why with `opassay check` on it.")
         return check_structure(rewrite, case, model, feeds, judge)
 

@@ -14,12 +14,14 @@ from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
 from opassay.data.model_file import KEEP_FP32, reads
 from opassay.data.passes import Pass
+from opassay.oracle.graph.node import domain_of
 
 
 @dataclass(frozen=True)
 class Rewritten:
     model: ModelProto
     changed: bool
+    """Whether its outputs are computed in another way. A pass may touch a model without that."""
     fired: Counter[str] | None = None
     """By pattern, where the pass has patterns."""
     refused: Sequence[dict[str, str]] = ()
@@ -91,7 +93,9 @@ def fingerprint(model: ModelProto) -> str:
         marked = any(entry.key == KEEP_FP32 for entry in node.metadata_props)
         whole = _hashed(_operator(node), marked, [known.get(name, name) for name in reads(node)])
         known |= {name: f"{whole}:{i}" for i, name in enumerate(node.output)}
-    return _hashed([(y.name, y.type.tensor_type.elem_type, known.get(y.name)) for y in graph.output])
+    opset = [entry.version for entry in model.opset_import if not domain_of(entry)]
+    bodies = sorted(repr([(_operator(n), *n.input, *n.output) for n in function.node]) for function in model.functions)
+    return _hashed(opset, bodies, [(y.name, y.type.tensor_type.elem_type, known.get(y.name)) for y in graph.output])
 
 
 def _operator(node: NodeProto) -> tuple[Any, ...]:
