@@ -36,17 +36,17 @@ _INTERLEAVED = """even = Constant<value_ints = [0]>()  odd = Constant<value_ints
     two = Constant<value_ints = [2]>()  x0 = Slice(x, even, end, last, two)  x1 = Slice(x, odd, end, last, two)"""
 
 
-def define(model: ir.Model, activation: str, gate: int, inputs: int) -> ir.Function:
-    """The function for this form, added to the model if it is new."""
-    key = DOMAIN, "Glu", f"{activation}_{('first', 'second')[gate] if inputs == 1 else 'apart'}"
+def define(model: ir.Model, activation: str, gate: int, inputs: int, casts: bool) -> ir.Function:
+    """The function for this form, added to the model if it is new. A runtime may copy for a Cast that does nothing."""
+    key = DOMAIN, "Glu", f"{activation}_{('first', 'second')[gate] if inputs == 1 else 'apart'}{'_cast' * casts}"
     if key not in model.functions:
-        proto = onnx.parser.parse_function(_text(activation, gate, inputs, model.opset_imports[""]))
+        proto = onnx.parser.parse_function(_text(activation, gate, inputs, casts, model.opset_imports[""]))
         proto.overload = key[2]
         model.functions[key] = ir.serde.deserialize_function(proto)
     return model.functions[key]
 
 
-def _text(activation: str, gate: int, inputs: int, opset: int) -> str:
+def _text(activation: str, gate: int, inputs: int, casts: bool, opset: int) -> str:
     formula = (_ONE_NODE if opset >= _GELU_OPSET else {}).get(activation, _SPELLED_OUT[activation])
     words = formula.replace(")", " ").replace(",", " ").split()
     numbers = " ".join(
@@ -54,11 +54,12 @@ def _text(activation: str, gate: int, inputs: int, opset: int) -> str:
         for name, number in _NUMBERS.items()
         if name in words
     )
-    return f"""<domain: "{DOMAIN}", opset_import: ["": {opset}]>
+    other = "shifted" if activation == "gpt_oss" else "u"
+    body = f"""g = Cast<to: int = @compute>(x{gate})  u = Cast<to: int = @compute>(x{1 - gate})
+        {numbers}  {formula}  product = Mul(active, {other})  y = Cast<to: int = @to>(product)"""
+    text = f"""<domain: "{DOMAIN}", opset_import: ["": {opset}]>
         Glu <activation, gate, compute, to, lengths> ({"x" if inputs == 1 else "x0, x1"}) => (y) {{
             {"" if inputs == 2 else _INTERLEAVED if activation == "gpt_oss" else _HALVED}
-            g = Cast<to: int = @compute>(x{gate})  u = Cast<to: int = @compute>(x{1 - gate})
-            {numbers}  {formula}
-            product = Mul(active, {"shifted" if activation == "gpt_oss" else "u"})
-            y = Cast<to: int = @to>(product)
+            {body if casts else f"{numbers}  {formula}  y = Mul(active, {other})"}
         }}"""
+    return text if casts else text.replace(f"x{gate}", "g").replace(f"x{1 - gate}", "u")

@@ -40,16 +40,14 @@ def test_it_says_what_fired_and_what_did_not_and_carries_the_weights(cli, model,
 
 
 def test_a_wrong_result_is_not_written_and_spares_the_old_file(cli, model, tmp_path, monkeypatch):
-    def swaps_the_halves(graph):
+    def gates_itself(graph):
         account = glu.run(graph)
         (function,) = graph.functions.values()
-        first, second = (node for node in function if node.op_type == "Cast" and node.inputs[0].name in ("x0", "x1"))
-        gate = first.inputs[0]
-        first.replace_input_with(0, second.inputs[0])
-        second.replace_input_with(0, gate)
+        split, product = function[1], function[-1]
+        product.replace_input_with(1, split.outputs[0])
         return account
 
-    monkeypatch.setattr(passes, "registered", lambda: {"glu": replace(glu, run=swaps_the_halves)})
+    monkeypatch.setattr(passes, "registered", lambda: {"glu": replace(glu, run=gates_itself)})
     (tmp_path / "out.onnx").write_text("before")
     result = cli("fuse", model, "-o", tmp_path / "out.onnx")
     assert result.exit_code == 1 and "Did not write" in result.output

@@ -135,7 +135,8 @@ def _halves(gate: Part | None, up: Part | None, interleaved: bool) -> tuple[list
 
 
 def _build(model: ir.Model, op: Any, match: _Glu) -> ir.Value:
-    function = glu_function.define(model, match.activation, match.gate, len(match.inputs))
+    casts = len({match.compute, match.result, *(fact(x).dtype for x in match.inputs)}) > 1
+    function = glu_function.define(model, match.activation, match.gate, len(match.inputs), casts)
     attributes = {
         "activation": match.activation,
         "gate": match.gate,

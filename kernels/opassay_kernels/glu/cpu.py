@@ -8,12 +8,15 @@ import torch
 from torch import Tensor
 
 from opassay_kernels.glu.reference import GELU_CUBIC, GELU_LINEAR, GPT_OSS_ALPHA, GPT_OSS_LIMIT
-from opassay_kernels.simd.functions import LOG2_E, exp2, normal_cdf
+from opassay_kernels.simd.functions import LOG2_E, exp2, gelu, normal_cdf
 from opassay_kernels.simd.program import Kernel, Program, loadable, output_like, streams
-from opassay_kernels.simd.values import Floats
+from opassay_kernels.simd.values import Floats, Memory
 
 # Rows are cut into pieces of this many outputs, so that a single long row is shared among the threads too.
 _PIECE = 4096
+_LANES = (32, 8, 1)
+# So much arithmetic stands between the loads that the processor does not reach far enough ahead by itself.
+_AHEAD = 1024
 
 Form = Literal["forward", "backward", "apart"]
 """Its second input is unused, the incoming gradient, or the half that `x` lacks."""
@@ -63,15 +66,15 @@ def program(dtype: torch.dtype, activation: str, gate_first: bool, form: Form, s
     paired, order = activation == "gpt_oss" and form != "apart", 1 if gate_first else -1
     with p.loop(p.begin, p.end) as item:
         row, start = item // pieces, item % pieces * _PIECE
-        for i, lanes in p.vectors((start + _PIECE).at_most(width) - start, (32, 8, 1)):
+        for i, lanes in p.vectors((start + _PIECE).at_most(width) - start, _LANES):
             column = start + i
             source = x + row * x_stride + (column * 2 if paired else column)
             second_input = other + row * other_stride + column
             if paired:
-                both = source.load(2 * lanes)
+                both = _load(source, 2 * lanes)
                 halves = both.pick(range(0, 2 * lanes, 2)), both.pick(range(1, 2 * lanes, 2))
             else:
-                halves = source.load(lanes), (second_input if form == "apart" else source + width).load(lanes)
+                halves = _load(source, lanes), _load(second_input if form == "apart" else source + width, lanes)
             g, up = halves[::order]
             if form != "backward":
                 (y + row * width + column).store(_value(g, up, activation))
@@ -84,6 +87,11 @@ def program(dtype: torch.dtype, activation: str, gate_first: bool, form: Form, s
                 target.store(first)
                 (target + width).store(second)
     return p
+
+
+def _load(source: Memory, lanes: int) -> Floats:
+    source.prefetch(lanes, _AHEAD)
+    return source.load(lanes)
 
 
 def _odds(g: Floats, activation: str) -> Floats:
@@ -101,7 +109,7 @@ def _clamped(g: Floats, up: Floats, activation: str) -> tuple[Floats, Floats]:
 
 def _value(g: Floats, up: Floats, activation: str) -> Floats:
     g, up = _clamped(g, up, activation)
-    return (g * normal_cdf(g) if activation == "gelu" else g / (_odds(g, activation) + 1.0)) * up
+    return (gelu(g) if activation == "gelu" else g / (_odds(g, activation) + 1.0)) * up
 
 
 def _gradients(raw_g: Floats, raw_up: Floats, grad: Floats, activation: str) -> tuple[Floats, Floats]:

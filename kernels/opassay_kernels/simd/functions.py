@@ -9,37 +9,44 @@ LOG2_E = math.log2(math.e)
 
 # 2**f on [-0.5, 0.5], to a relative error of 9e-8.
 _EXP2 = (1.0, 0.693147004, 0.240222424, 0.0555073358, 0.00967151672, 0.00132647366)
-# log2 of the normal distribution's tail on [0, 13.2], where it underflows. The tail is right to 3e-8.
-_TAIL_END = 13.2
+# log2 of the normal distribution's tail, which is then right to 6e-8. At the end it is -127, which `_exp2` makes 0.
+_TAIL_END = 13.0
 _LOG2_TAIL = (
-    *(-1.0, -1.15110683, -0.459189117, -0.0525642782, 0.00716938311, -0.000215382985),
-    *(-0.000161106887, 3.87548716e-05, -4.19769776e-06, 2.25474864e-07, -4.81448525e-09),
+    *(-1.0, -1.15111041, -0.459150076, -0.0527050123, 0.00739953946, -0.000410220091),
+    *(-7.12909678e-05, 1.61685293e-05, -1.21028927e-06, 3.20882947e-08),
 )
 # Adding this rounds to a whole number, and leaves that number's fp32 exponent field in the lowest bits.
 _ROUNDER = 1.5 * 2.0**23 + 127
 
 
 def _polynomial(x: Floats, coefficients: Sequence[float]) -> Floats:
-    """In even and odd terms, which halves the chain of dependent instructions."""
-    square = x * x
-
-    def horner(terms: Sequence[float]) -> Floats:
-        total = square.fma(terms[-1], terms[-2])
-        for term in reversed(terms[:-2]):
-            total = total.fma(square, term)
-        return total
-
-    return horner(coefficients[1::2]).fma(x, horner(coefficients[0::2]))
+    total = x.fma(coefficients[-1], coefficients[-2])
+    for coefficient in reversed(coefficients[:-2]):
+        total = total.fma(x, coefficient)
+    return total
 
 
-def exp2(x: Floats) -> Floats:
-    """0 below -126.5, and infinite from 127.5."""
-    x = x.at_least(-127.0).at_most(128.0)
+def _exp2(x: Floats) -> Floats:
     whole = x + _ROUNDER
     return _polynomial(x - (whole - _ROUNDER), _EXP2) * whole.shift_bits(23)
 
 
+def exp2(x: Floats) -> Floats:
+    """0 below -126.5, and infinite from 127.5."""
+    return _exp2(x.at_least(-127.0).at_most(128.0))
+
+
+def _tail(distance: Floats) -> Floats:
+    return _exp2(_polynomial(distance, _LOG2_TAIL))
+
+
 def normal_cdf(x: Floats) -> Floats:
     """(1 + erf(x / sqrt 2)) / 2, without that form's cancellation below zero."""
-    tail = exp2(_polynomial(abs(x).at_most(_TAIL_END), _LOG2_TAIL))
+    tail = _tail(abs(x).at_most(_TAIL_END))
     return x.where("<", 0.0, tail, 1.0 - tail)
+
+
+def gelu(x: Floats) -> Floats:
+    """x * normal_cdf(x), in fewer instructions."""
+    distance = abs(x).at_most(_TAIL_END)
+    return (-distance).fma(_tail(distance), x.at_least(0.0))

@@ -8,6 +8,7 @@ import torch
 from llvmlite import ir
 
 LANES = 16
+_LINE = 64
 I16, I32, I64, F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 _STORED = {torch.float32: F32, torch.float16: ir.HalfType(), torch.bfloat16: I16}
 
@@ -142,6 +143,15 @@ class Memory:
         if self.dtype is torch.bfloat16:
             return Floats(builder, builder.bitcast(builder.zext(value, ir.VectorType(I32, lanes)), wide)).shift_bits(16)
         return Floats(builder, builder.fpext(value, wide))
+
+    def prefetch(self, lanes: int, ahead: int) -> None:
+        """Asks for the elements that lie `ahead` bytes on. It is only a hint, and harmless past the end."""
+        builder, pointer, name = self.address.builder, ir.IntType(8).as_pointer(), "llvm.prefetch.p0"
+        kind = ir.FunctionType(ir.VoidType(), [pointer, I32, I32, I32])
+        function = builder.module.globals.get(name) or ir.Function(builder.module, kind, name)
+        for line in range(0, lanes * self.dtype.itemsize // _LINE * _LINE, _LINE):
+            address = builder.inttoptr((self.address + (ahead + line)).value, pointer)
+            builder.call(function, [address, I32(0), I32(3), I32(1)])  # To read, into every cache, as data.
 
     def store(self, x: Floats) -> None:
         builder, narrow = x.builder, ir.VectorType(_STORED[self.dtype], x.lanes)

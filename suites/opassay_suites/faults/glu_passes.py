@@ -17,8 +17,8 @@ def _in_body(model: ModelProto, output: str, *inputs: str, op_type: str | None =
 
 @after(glu)
 def swapped_halves(model: ModelProto) -> None:
-    _in_body(model, "g", "x1")
-    _in_body(model, "u", "x0")
+    for node in (node for function in model.functions for node in function.node if node.op_type == "Split"):
+        node.output.reverse()
 
 
 @after(glu)
@@ -81,7 +81,7 @@ def contiguous_halves(model: ModelProto) -> None:
             if node.output[0] in ("odd", "two"):
                 width = model.graph.output[0].type.tensor_type.shape.dim[-1].dim_value
                 set_attribute(node, "value_ints", [width if node.output[0] == "odd" else 1])
-    _in_body(model, "x0", "x", "even", "odd", "last")
+    _in_body(model, "g", "x", "even", "odd", "last")
 
 
 @after(glu)
