@@ -61,7 +61,7 @@ def scaled_mm_tensor_wise(*args: Any) -> Tensor:
     scaled_mm,
     inputs={"square": product(48, 2048, 48, row_wise=True, bias=True)},
     full_inputs={
-        "llama3_8b": product(128, 14336, 4096, row_wise=True),
+        "llama3_8b": product(512, 4096, 1024, row_wise=True),
         "flux1": product(512, 3072, 3072, row_wise=True, bias=True),
     },
     invalid_inputs=INVALID_SCALES,
