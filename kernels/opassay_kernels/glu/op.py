@@ -33,7 +33,7 @@ def triton(x: Tensor, activation: str = "silu", gate: str = "first") -> Tensor:
 
 def glu_apart(gate: Tensor, up: Tensor, activation: str, force_triton: bool = False) -> Tensor:
     """For a fused graph node whose halves are two tensors of one dtype. It is no operator, and has no backward."""
-    if gate.shape != up.shape or not gate.numel():
+    if gate.shape != up.shape:
         gate, up = torch.broadcast_tensors(gate, up)
     if not gate.numel():
         return gate.clone()
