@@ -25,5 +25,5 @@ scorecard: .venv/.ready  ## Downloads two models, and takes several minutes.
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo "opassay needs Python 3.11 or later. Name one with: make PYTHON=python3.11"; exit 2; }
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -c constraints.txt -e ".[cpu,openvino,triton,test,dev]"
+	$(BIN)/pip install -c constraints.txt -e ".[cpu,openvino,triton,ray,test,dev]"
 	touch $@

@@ -1,13 +1,13 @@
 """The `opassay` command."""
 
 import os
+import pkgutil
+from importlib import import_module
 from typing import Any
 
 import click
 
-from opassay.cli.check import check
-from opassay.cli.fuse import fuse
-from opassay.cli.run import run
+from opassay import cli
 from opassay.data.errors import UsageError, brief
 
 
@@ -46,6 +46,8 @@ def main() -> None:
     """
 
 
-main.add_command(check)
-main.add_command(fuse)
-main.add_command(run)
+for _module in pkgutil.iter_modules(cli.__path__):
+    if _module.name != "main":
+        _command = getattr(import_module(f"opassay.cli.{_module.name}"), _module.name, None)
+        if isinstance(_command, click.Command):
+            main.add_command(_command)

@@ -1,5 +1,6 @@
-"""What can be wrong with any file that a user names."""
+"""What can be wrong with any file that a user names, and how ours are written."""
 
+import os
 from pathlib import Path
 
 from opassay.data.errors import UsageError
@@ -20,3 +21,19 @@ def require_file(path: Path, what: str) -> None:
         raise UsageError(f"The {what} file '{path}' is empty. Export or download it again.")
     if head.startswith(b"version https://git-lfs"):
         raise UsageError(f"'{path}' is a Git LFS pointer, not the {what} itself. Fetch it with `git lfs pull`.")
+
+
+def write_atomically(target: Path, content: str | bytes, remedy: str = "Choose a writable place.") -> None:
+    """A reader sees the old file or the new one, even after a kill."""
+    draft = target.with_name(f".{target.name}.{os.getpid()}")
+    try:
+        try:
+            with draft.open("wb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise UsageError(f"Cannot write to '{target}': {error.strerror or error}. {remedy}") from None

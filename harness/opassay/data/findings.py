@@ -37,6 +37,14 @@ class Finding:
         return "\n      ".join([heading, *explanation(self)])
 
 
+Identity = tuple[str, tuple[tuple[str, str], ...], str]
+
+
+def identity(finding: Finding) -> Identity:
+    """What stays the same for a finding from one run to the next."""
+    return finding.case, tuple(sorted(finding.variant.items())), finding.check
+
+
 def subject(finding: Finding) -> list[str]:
     return [finding.case, *finding.variant.values(), finding.check]
 
@@ -52,6 +60,13 @@ def explanation(finding: Finding) -> list[str]:
         )
     if evidence.get("regime") and finding.status is not Status.PASS:
         lines.append(f"regime: {evidence['regime']} ({evidence['regime_means']})")
+    for key in ("nodes", "passes"):
+        if evidence.get(key):
+            lines.append(f"{key}: {', '.join(evidence[key])}")
+    if evidence.get("workaround"):
+        lines.append(f"work round it: {evidence['workaround']}")
+    if evidence.get("reproduce"):
+        lines.append(f"reproduce: {evidence['reproduce']}")
     lines += [f"note: {note}" for note in evidence.get("notes", [])]
     if "replay" in evidence and finding.status is Status.FAIL:
         lines.append(f"replay: {evidence['replay']}")

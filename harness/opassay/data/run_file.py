@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from opassay.data.errors import UsageError, brief
+from opassay.data.files import write_atomically
 from opassay.data.findings import Finding, Status
 
 FORMAT = 1
@@ -34,18 +35,8 @@ def prepare_folder(folder: Path) -> None:
 def write_run(run: Run, folder: Path) -> Path:
     document = {"format": FORMAT, "environment": run.environment, "findings": list(map(asdict, run.findings))}
     text = json.dumps(_strict(document), indent=1, allow_nan=False) + "\n"
-    target, draft = folder / NAME, folder / f".{NAME}.{os.getpid()}"
-    try:
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except OSError as error:
-        raise _unwritable(target, error) from None
-    finally:
-        draft.unlink(missing_ok=True)
-    return target
+    write_atomically(folder / NAME, text, "Give --out a writable folder.")
+    return folder / NAME
 
 
 def read_run(path: Path) -> Run:

@@ -32,8 +32,8 @@ class Backend:
         targets = entry_points("opassay.backends")
         if name not in targets:
             raise UsageError(f"There is no backend '{name}'. Choose from {', '.join(sorted(targets))}.")
-        self.name, self._target, self.timeout = name, targets[name], timeout
-        self._child = Child(self._target)
+        self.name, self.target, self.timeout = name, targets[name], timeout
+        self._child = Child(self.target)
 
     def require(self) -> None:
         try:
@@ -42,19 +42,19 @@ class Backend:
             remedy = f"Install opassay with its `{_EXTRAS[self.name]}` extra" if self.name in _EXTRAS else "Install it"
             raise NotInstalled(f"The backend '{self.name}' is not usable: {error}. {remedy}.") from None
 
+    def call(self, function: str, *args: object) -> Any:
+        """Any function, by its import path, in the process that holds the built model."""
+        return self._child.call(function, *args, timeout=self.timeout)
+
     def execute(
         self, build: Build, iterations: Sequence[Mapping[str, np.ndarray]]
     ) -> tuple[list[list[np.ndarray]], Placement]:
         """Build once, and run each set of inputs. Raises `Refusal` or `Breakdown`."""
         self.require()
-
-        def call(function: str, *args: object) -> Any:
-            return self._child.call(f"{_HOST}:{function}", *args, timeout=self.timeout)
-
-        call("build", self._target, build)
-        outputs = [call("run", feeds) for feeds in iterations]
-        placement = call("placement")
-        call("release")  # The truth needs the memory.
+        self.call(f"{_HOST}:build", self.target, build)
+        outputs = [self.call(f"{_HOST}:run", feeds) for feeds in iterations]
+        placement = self.call(f"{_HOST}:placement")
+        self.call(f"{_HOST}:release")  # The truth needs the memory.
         return outputs, placement
 
     def digests(
@@ -62,7 +62,7 @@ class Backend:
     ) -> list[str]:
         """Build anew, in `child` if one is given, and run `count` times. Equal digests mean equal bits."""
         child = child or self._child
-        child.call(f"{_HOST}:build", self._target, build, timeout=self.timeout)
+        child.call(f"{_HOST}:build", self.target, build, timeout=self.timeout)
         found: list[str] = child.call(f"{_HOST}:digests", feeds, count, timeout=self.timeout)
         child.call(f"{_HOST}:release", timeout=self.timeout)
         return found

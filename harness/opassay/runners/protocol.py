@@ -17,6 +17,8 @@ class Build:
     """The precision that the backend is pinned to: fp64, fp32, fp16 or bf16."""
     provider: str | None
     """The device, in the backend's own words; None for the CPU."""
+    disabled: tuple[str, ...] = ()
+    """Optimisers to switch off, for a backend that can."""
 
 
 @dataclass(frozen=True)

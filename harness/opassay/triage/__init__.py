@@ -1,0 +1,1 @@
+"""Finds the cause of a failure: the nodes, the pass, the reason and a reproducer."""
