@@ -52,7 +52,7 @@ def subject(finding: Finding) -> list[str]:
 def explanation(finding: Finding) -> list[str]:
     """The lines that say what happened, where, and how to see it again."""
     evidence = finding.evidence
-    lines = [finding.message]
+    lines = [finding.message, *remarks(finding)]
     if worst := evidence.get("worst"):
         lines.append(
             f"worst {worst['index']}: got {_number(worst['got'])}, true {_number(worst['true'])}, "
@@ -71,6 +71,41 @@ def explanation(finding: Finding) -> list[str]:
     if "replay" in evidence and finding.status is Status.FAIL:
         lines.append(f"replay: {evidence['replay']}")
     return lines
+
+
+def remarks(finding: Finding) -> list[str]:
+    """What the list of known failures, and the baseline, have to say of it."""
+    lines = []
+    if state := known_state(finding):
+        known = finding.evidence["known"]
+        opening = {
+            "failing": "known failure" + (f" until {known['expires']}" if "expires" in known else ""),
+            "expired": f"known failure, but its entry expired on {known.get('expires')}",
+            "passing": "passes now, so remove or narrow its entry among the known failures",
+        }
+        lines.append(f"{opening.get(state, 'known failure')}: {known.get('reason')}")
+    if finding.status is Status.FAIL and finding.evidence.get("change") == "inherited":
+        lines.append("inherited: it fails in the baseline too")
+    if finding.evidence.get("creep"):
+        lines.append(f"warning: {finding.evidence['creep']}")
+    return lines
+
+
+def known_state(finding: Finding) -> str | None:
+    """For a finding that the project lists as a known failure: "failing", "expired" or "passing"."""
+    known = finding.evidence.get("known")
+    return known.get("state") if isinstance(known, dict) else None
+
+
+def excused(finding: Finding) -> bool:
+    """A failure that is shown but does not fail the gate, being known or inherited."""
+    inherited = finding.evidence.get("change") == "inherited"
+    return finding.status is Status.FAIL and (inherited or known_state(finding) == "failing")
+
+
+def blocks(finding: Finding) -> bool:
+    """Whether it fails the gate."""
+    return finding.status in (Status.FAIL, Status.ERROR) and not excused(finding)
 
 
 def _number(value: object, digits: int = 9) -> str:
@@ -98,7 +133,7 @@ class Result:
 
 def exit_code(findings: Sequence[Finding], strict: bool) -> int:
     """0: nothing failed. 1: a check failed. 2: the job could not be done, or nothing was checked."""
-    status = gravest(finding.status for finding in findings)
+    status = gravest(Status.PASS if excused(finding) else finding.status for finding in findings)
     if status in (Status.ERROR, Status.SKIP):
         return 2
     return int(status is Status.FAIL or (strict and status is Status.INCONCLUSIVE))

@@ -9,7 +9,7 @@ from rich.padding import Padding
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from opassay.data.findings import Finding, Status, explanation, subject
+from opassay.data.findings import Finding, Status, excused, explanation, known_state, remarks, subject
 
 _LOOKS = {
     Status.PASS: ("PASS", "green"),
@@ -32,6 +32,10 @@ _LOG_INTERVAL = 10.0
 def _plain(text: str) -> Text:
     """Names come from users' files, so they are never markup, and never control characters."""
     return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in text))
+
+
+def _excuse(finding: Finding) -> str:
+    return "known" if known_state(finding) == "failing" else "inherited"
 
 
 class Terminal:
@@ -67,20 +71,21 @@ class Terminal:
         """The findings of one item. Unless `verbose`, those that passed share one line."""
         self.close()
         self._logged = time.monotonic()
-        brief = [] if verbose else [finding for finding in findings if finding.status is Status.PASS]
+        brief = [] if verbose else [f for f in findings if f.status is Status.PASS and not remarks(f)]
         if brief:
-            self._heading(brief[0].status, [*subject(brief[0])[:-1], ", ".join(finding.check for finding in brief)])
+            self._heading(brief[0], [*subject(brief[0])[:-1], ", ".join(finding.check for finding in brief)])
         for finding in findings:
             if finding not in brief:
-                self._heading(finding.status, subject(finding))
+                self._heading(finding, subject(finding))
                 for line in explanation(finding):
                     if self._out.is_terminal and not line.startswith("replay"):
                         self._out.print(Padding(_plain(line), (0, 0, 0, 6), expand=False))
                     else:  # Unbroken, for grep and for pasting.
                         self._out.print(_plain(f"      {line}"), soft_wrap=True)
 
-    def _heading(self, status: Status, words: list[str]) -> None:
-        self._out.print(Text.assemble(_LOOKS[status], "  ", _plain("  ".join(words))), soft_wrap=True)
+    def _heading(self, finding: Finding, words: list[str]) -> None:
+        look = (_excuse(finding).upper(), "yellow") if excused(finding) else _LOOKS[finding.status]
+        self._out.print(Text.assemble(look, "  ", _plain("  ".join(words))), soft_wrap=True)
 
     def say(self, line: str) -> None:
         self.close()
@@ -88,9 +93,12 @@ class Terminal:
 
     def summary(self, findings: Sequence[Finding], saved: str | None) -> None:
         self.close()
-        counts = Counter(finding.status for finding in findings)
+        counts = Counter(finding.status for finding in findings if not excused(finding))
         always = (Status.PASS, Status.FAIL)
         parts = [f"{counts[status]} {word}" for status, word in _COUNTED.items() if counts[status] or status in always]
+        parts += [f"{count} {word}" for word, count in Counter(map(_excuse, filter(excused, findings))).items()]
+        if stale := sum(known_state(finding) == "passing" for finding in findings):
+            parts.append(f"{stale} listed as known but passing")
         line = f"{', '.join(parts)} in {time.monotonic() - self._started:.1f} s"
         self._out.print()
         self._out.print(_plain(line + (f"; wrote {saved}" if saved else "")), soft_wrap=True)
