@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from opassay.data.environment import describe_environment
+
 if TYPE_CHECKING:
     from opassay.data.findings import Finding
     from opassay.report.terminal import Terminal
@@ -68,7 +70,6 @@ def replay_of(context: click.Context) -> str:
 
 
 def save(findings: Sequence["Finding"], device: str, out: Path | None) -> str | None:
-    from opassay.data.environment import describe_environment
     from opassay.data.run_file import Run, write_run
 
     return str(write_run(Run(describe_environment(device), findings), out)) if out else None

@@ -1,8 +1,10 @@
 """What a run records about the machine and the software that it ran on."""
 
+import os
 import platform
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from datetime import UTC, datetime
 from importlib import metadata
@@ -10,29 +12,51 @@ from pathlib import Path
 from typing import Any
 
 _PACKAGES = ("opassay", "torch", "numpy", "onnx", "onnxruntime", "onnxruntime-gpu", "openvino", "triton")
+# As Jenkins, GitHub Actions, GitLab and Buildkite name it.
+_BUILD_NUMBERS = ("BUILD_NUMBER", "GITHUB_RUN_NUMBER", "CI_PIPELINE_IID", "BUILDKITE_BUILD_NUMBER")
+# The commands and the pytest plugin import this module as they start.
+_IMPORTED = time.time()
 
 
 def describe_environment(device: str) -> dict[str, Any]:
+    commit, _, title = _last_commit().partition(" ")
+    build = next(filter(None, map(os.environ.get, _BUILD_NUMBERS)), None)
+    return {
+        "commit": commit,
+        **({"title": title} if title else {}),
+        **({"build": build} if build else {}),
+        "device": device,
+        **describe_machine(device),
+        "started": datetime.fromtimestamp(_IMPORTED).astimezone().isoformat(timespec="seconds"),
+        **describe_clock(),
+    }
+
+
+def describe_clock(earlier: float = 0.0) -> dict[str, Any]:
+    """`earlier` is how long a resumed run had taken before this process."""
+    seconds = round(earlier + time.time() - _IMPORTED, 1)
+    return {"time": datetime.now(UTC).isoformat(timespec="seconds"), "seconds": seconds}
+
+
+def describe_machine(device: str) -> dict[str, Any]:
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     return {
-        "commit": _commit(),
-        "device": device,
         "processor": _processor(),
         **_gpu(device),
         "platform": f"{platform.system()} {platform.machine()}",
-        "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "versions": versions,
     }
 
 
-def _commit() -> str:
-    """The commit of the project in the working directory, which is the code under test."""
+def _last_commit() -> str:
+    """The hash and subject of the project in the working directory, which is the code under test."""
     with suppress(OSError, subprocess.SubprocessError):
-        command = ["git", "rev-parse", "--verify", "HEAD"]
-        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=10).stdout.strip()
+        command = ["git", "-c", "log.showSignature=false", "log", "-1", "--encoding=UTF-8", "--format=%H %s"]
+        printed = subprocess.run(command, capture_output=True, check=True, timeout=10).stdout
+        return printed.decode(errors="replace").strip()
     return "unknown"
 
 

@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from opassay.data.findings import Finding, Status
 
 FORMAT = 1
 NAME = "run.json"
+_KINDS = {dict: "an object", list: "a list", str: "text"}
 
 
 @dataclass(frozen=True)
@@ -34,27 +35,82 @@ def prepare_folder(folder: Path) -> None:
 
 def write_run(run: Run, folder: Path) -> Path:
     document = {"format": FORMAT, "environment": run.environment, "findings": list(map(asdict, run.findings))}
-    text = json.dumps(_strict(document), indent=1, allow_nan=False) + "\n"
-    write_atomically(folder / NAME, text, "Give --out a writable folder.")
+    write_atomically(folder / NAME, to_json(document, indent=1) + "\n", "Give --out a writable folder.")
     return folder / NAME
 
 
 def read_run(path: Path) -> Run:
     """Read a run from its file, or from the folder that holds it."""
     path = path / NAME if path.is_dir() else path
-    known = [field.name for field in fields(Finding)]
-    try:
-        document = json.loads(path.read_bytes())
-        version = document["format"]
-        if version <= FORMAT:
-            rows = [{key: row[key] for key in known} for row in document["findings"]]
-            findings = [replace(Finding(**row), status=Status(row["status"])) for row in rows]
-            return Run(document["environment"], findings)
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    document = _parsed(path)
+    version = document.get("format") if isinstance(document, dict) else None
+    if type(version) is int and version > FORMAT:
         raise UsageError(
-            f"'{path}' is not a readable run ({brief(error)}). Give a folder that was written with --out."
-        ) from None
-    raise UsageError(f"'{path}' has format {version}, and this opassay reads up to {FORMAT}. Upgrade opassay.")
+            f"'{path}' has the newer format {version}, and this opassay reads up to {FORMAT}. Upgrade opassay."
+        )
+    try:
+        if type(version) is not int or version < 1:
+            raise ValueError("it has no format number")
+        return Run(_field(document, "environment", dict), findings_in(document))
+    except ValueError as error:
+        raise _unreadable(path, brief(error)) from None
+
+
+def findings_in(document: Any) -> list[Finding]:
+    """Raises `ValueError`. Fields that a later release has added are left out."""
+    findings = []
+    for number, row in enumerate(_field(document, "findings", list), 1):
+        try:
+            case, check, status, message = (_field(row, key, str) for key in ("case", "check", "status", "message"))
+            variant = {key: str(value) for key, value in _field(row, "variant", dict).items()}
+            evidence = _field(row, "evidence", dict) if "evidence" in row else {}
+            findings.append(Finding(case, variant, check, Status(status), message, evidence))
+        except ValueError as error:
+            raise ValueError(f"in finding {number}, {error}") from None
+    return findings
+
+
+def aborted(run: Run, reason: str) -> Run:
+    """What was found is kept, with an error at its end, so that no reader can take it for a whole run."""
+    mark = Finding("run", {}, "run", Status.ERROR, reason, {"fault": "aborted"})
+    reasons = filter(None, [run.environment.get("aborted"), reason])
+    return Run(run.environment | {"aborted": " ".join(map(str, reasons))}, [*run.findings, mark])
+
+
+def unmarked(run: Run) -> Run:
+    """Takes back `aborted`."""
+    environment = {key: value for key, value in run.environment.items() if key != "aborted"}
+    return Run(environment, [finding for finding in run.findings if finding.evidence.get("fault") != "aborted"])
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    return json.dumps(_strict(value), indent=indent, allow_nan=False)
+
+
+def _parsed(path: Path) -> Any:
+    try:
+        data = path.read_bytes()
+        return json.loads(data)  # Given bytes, it takes a byte-order mark and UTF-16, as Windows' tools write them.
+    except OSError as error:
+        raise _unreadable(path, error.strerror) from None
+    except (ValueError, RecursionError) as error:
+        text = data.decode(json.detect_encoding(data), errors="ignore").strip()
+        if not text or (text.startswith("{") and text.count("{") > text.count("}")):
+            raise UsageError(
+                f"'{path}' is truncated: it ends after {len(data):,} bytes, before its JSON does. "
+                "Copy or download it again, or write it anew with --out."
+            ) from None
+        raise _unreadable(path, f"it is not JSON: {brief(error)}") from None
+
+
+def _field(holder: Any, key: str, kind: type) -> Any:
+    if not isinstance(holder, dict) or not isinstance(holder.get(key), kind):
+        raise ValueError(f"'{key}' is missing, or is not {_KINDS[kind]}")
+    return holder[key]
+
+
+def _unreadable(path: Path, why: str | None) -> UsageError:
+    return UsageError(f"'{path}' is not a readable run ({why}). Give a folder that was written with --out.")
 
 
 def _strict(value: Any) -> Any:
