@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from opassay.checks.pictures import pictures
 from opassay.checks.verdict import Verdict, resolution
 from opassay.oracle.budget import Budget, deviation, real
 
@@ -48,7 +49,7 @@ def describe_failure(verdict: Verdict, actual: Tensor, budget: Budget, output: s
         "true": budget.truth[index].item(),
         "allowed": float(verdict.allowed[index]),
     }
-    return sentence, evidence
+    return sentence, evidence | pictures(verdict, actual, budget)
 
 
 def measurements(verdict: Verdict, actual: Tensor, budget: Budget) -> dict[str, Any]:

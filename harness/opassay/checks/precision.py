@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from opassay.checks.answer import Answer
+from opassay.checks.pictures import lowest_cosines, scatter
 from opassay.data.findings import Status
 from opassay.oracle.budget import real
 from opassay.oracle.formats import FP32, Format
@@ -147,4 +148,8 @@ def judge_precision(
         problem += f", and {row['zeros']:.0%} of it is zero" if row["zeros"] >= 0.1 else ""
     if row["cosine"] < target <= row.get("median_cosine", 0.0):
         evidence["notes"].append(f"that is row {row['worst_row']:,}; the median row scores {row['median_cosine']:.6f}")
+    if "shape" not in row:
+        actual, truth = real(outputs[name]).double(), truths[name]
+        evidence["scatter"] = scatter(actual, truth, (actual - truth).abs_().masked_fill_(~truth.isfinite(), 0.0))
+        evidence["cosines"] = lowest_cosines(row_cosines(actual, truth))
     return Answer(Status.FAIL, f"{fmt.name} is not good enough: {problem}.", evidence)
