@@ -52,9 +52,12 @@ def _glitch(subject: Subject, repeat: int, repeats: int, fault: Fault) -> Answer
     return Answer(Status.FAIL, f"Call {repeat} of {repeats}: {fault.message}", evidence, subject.given.tensors)
 
 
-def check_backend_stability(digests: Callable[..., list[str]], repeats: int, fresh: Sequence[Child]) -> Answer:
-    """`digests(count, child)` builds a model, and runs it `count` times."""
+def check_backend_stability(
+    digests: Callable[..., list[str]], repeats: int, fresh: Sequence[Child], compiles: bool = False
+) -> Answer:
+    """`digests(count, child)` builds a model, and runs it `count` times. With `compiles` it builds before each run."""
     answer = None
+    what, each = ("bits or its placement", ", each built anew,") if compiles else ("bits", "")
     if repeats:
         try:
             found = digests(repeats)
@@ -63,9 +66,9 @@ def check_backend_stability(digests: Callable[..., list[str]], repeats: int, fre
             return Answer(Status.FAIL, fault.message, fault.evidence)
         for repeat, digest in enumerate(found, 1):
             if digest != found[0]:
-                message = f"Run {repeat} of {repeats}: Its bits differ from the first run's."
+                message = f"Run {repeat} of {repeats}: Its {what} differ from the first run's."
                 return Answer(Status.FAIL, message, {"fault": "bits", "repeat": repeat})
-        answer = Answer(Status.PASS, f"{repeats} runs gave the same bits.", {"repeats": repeats, "varied": 0})
+        answer = Answer(Status.PASS, f"{repeats} runs{each} gave the same bits.", {"repeats": repeats, "varied": 0})
     if answer and not fresh:
         return answer
     builds = [partial(lambda child, _: Built("", digests(1, child)[0]), child) for child in (None, *fresh)]

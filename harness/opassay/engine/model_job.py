@@ -16,8 +16,9 @@ from opassay.data.binding import are_floats, lossless
 from opassay.data.errors import NoTruth, UsageError
 from opassay.data.findings import Finding, Status, gravest
 from opassay.data.model_file import Model, invalidity
+from opassay.data.regions import Region, carried_over, everywhere
 from opassay.engine.request import Feeds, Request
-from opassay.oracle.formats import BY_NAME, FP32, Format
+from opassay.oracle.formats import BY_NAME, FP32, DeviceFormat, Format
 from opassay.oracle.graph.emulation import Rounding, emulate
 from opassay.oracle.graph.interpreter import CannotRun, Coverage, UnknownOperator
 from opassay.oracle.graph.narrowing import narrow_model, output_formats, own_format
@@ -26,6 +27,7 @@ from opassay.oracle.sampling import Oracle, PerOutput
 from opassay.runners.backends import Backend
 from opassay.runners.child import Breakdown
 from opassay.runners.protocol import Build, Placement, Refusal, device_name
+from opassay.runners.recompiling import recompiled
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class _Results:
     outputs: Sequence[Feeds] = ()
     placement: Placement | None = None
     trouble: Answer | None = None
+    region: Region | None = None
+    """What a device computed in its own format, in the model that gives the truth."""
 
 
 def check_model(request: Request, backend: Backend | None, progress: Progress = silent) -> list[Finding]:
@@ -43,9 +47,10 @@ def check_model(request: Request, backend: Backend | None, progress: Progress = 
     with tempfile.TemporaryDirectory(prefix="opassay-") as folder:
         job = _Job(request, Path(folder), progress)
         try:
-            findings = job.findings([job.run(backend)] if backend else job.stored())
+            runs = [job.run(backend)] if backend else job.stored()
+            findings = job.findings(runs)
             if backend and (request.repeats or request.fresh) and findings[0].status not in (Status.FAIL, Status.ERROR):
-                findings.append(job.stability(backend, findings[0].variant))
+                findings.append(job.stability(backend, runs[0]))
             return findings
         except CannotRun as error:
             remedy = "The inputs were generated: give sizes with --shape NAME=1x128, or pass --inputs."
@@ -72,7 +77,10 @@ class _Job:
         self.request, self.progress = request, progress
         self.original = request.original or request.model
         own = own_format(request.model)
-        self.format = BY_NAME[request.dtype] if request.dtype else own
+        asked = BY_NAME[request.dtype] if request.dtype else own
+        # A device converts to its own format by itself, so the model stays as it is.
+        self.device_format = asked if isinstance(asked, DeviceFormat) else None
+        self.format = own if self.device_format else asked
         if self.format is not own and own is not FP32:
             raise UsageError(
                 f"The model computes in {own.name}, and only an fp32 model can be converted to {self.format.name}. "
@@ -102,8 +110,10 @@ class _Job:
         self.coverage = Coverage()
 
     def stored(self) -> list[_Results]:
+        region = self.device_format and everywhere(self.device_format.name, self.judged_by.proto)
+        variant = {"device": "unknown", "dtype": self._precision_of(region).name}
         return [
-            _Results({"backend": runner or "stored", "device": "unknown", "dtype": self.format.name}, outputs)
+            _Results({"backend": runner or "stored"} | variant, outputs, region=region)
             for runner, outputs in self.request.stored.items()
         ]
 
@@ -129,18 +139,29 @@ class _Job:
                     message = f"Output '{spec.name}' is {array.dtype}, and should be {spec.dtype}."
                     return _Results(variant, trouble=Answer(Status.FAIL, message, {"fault": "dtype"}))
         named = [{spec.name: array for spec, array in zip(specs, outputs, strict=True)} for outputs in arrays]
-        return _Results(variant | {"device": placement.device}, named, placement)
+        region = placement.region
+        if self.device_format and not (region and region.format == self.device_format.name):
+            placement = replace(placement, fallback=f"{backend.name} computed nothing in {self.device_format.name}")
+        if region and self.judged_by is not self.subject:
+            region = carried_over(region, self.subject.proto, self.judged_by.proto)
+        variant |= {"device": placement.device, "dtype": self._precision_of(region).name}
+        return _Results(variant, named, placement, region=region)
+
+    def _precision_of(self, region: Region | None) -> Format:
+        return BY_NAME[region.format] if region and self.format is FP32 else self.format
 
     @property
     def _build(self) -> Build:
         return Build(self.subject.path.absolute(), self.format.name, self.request.provider)
 
-    def stability(self, backend: Backend, variant: dict[str, str]) -> Finding:
-        request = self.request
-        digests = partial(backend.digests, self._build, self._subject_feeds(request.iterations[0]))
-        answer = check_backend_stability(digests, request.repeats, request.fresh)
+    def stability(self, backend: Backend, results: _Results) -> Finding:
+        request, feeds = self.request, self._subject_feeds(self.request.iterations[0])
+        # Where a compiler chooses each node's precision, it is the compiler that has to be steady.
+        compiles = results.region is not None
+        digests = partial(partial(recompiled, backend) if compiles else backend.digests, self._build, feeds)
+        answer = check_backend_stability(digests, request.repeats, request.fresh, compiles)
         evidence = answer.evidence | {"seed": request.seed, "replay": request.replay}
-        return Finding(request.case, variant, "stability", answer.status, answer.message, evidence)
+        return Finding(request.case, results.variant, "stability", answer.status, answer.message, evidence)
 
     def _blame_model(self) -> Answer | None:
         """A backend is not at fault for breaking on an invalid model. A rewrite that made it invalid is."""
@@ -156,17 +177,15 @@ class _Job:
         with np.errstate(over="ignore"):
             return {spec.name: feeds[spec.name].astype(spec.dtype, copy=False) for spec in self.subject.inputs}
 
-    def _oracle(self, model: Model, feeds: Feeds, narrow: Format | None = None) -> Oracle:
-        seed = self.request.seed
-        return graph_oracle(
-            model, feeds, self.coverage, width=self.width, seed=seed, narrow=narrow, progress=self.progress
-        )
+    def _oracle(self, model: Model, feeds: Feeds, narrow: Format | None = None, region: Region | None = None) -> Oracle:
+        made = partial(graph_oracle, width=self.width, seed=self.request.seed, progress=self.progress)
+        return made(model, feeds, self.coverage, narrow=narrow, region=region)
 
     def findings(self, runs: Sequence[_Results]) -> list[Finding]:
         answers: dict[tuple[int, str], list[Answer]] = {}
         for i, feeds in enumerate(self.request.iterations):
             formats = [self.narrowed.get(spec.name) for spec in self.judged_by.outputs]
-            oracles = {fmt: self._oracle(self.judged_by, feeds, fmt) for fmt in formats}
+            oracles = {fmt: self._oracle(self.judged_by, feeds, fmt, runs[0].region) for fmt in formats}
             oracle = PerOutput([oracles[fmt] for fmt in formats])
             for r, results in enumerate(runs):
                 for check, answer in self._answers(results, i, oracle):
@@ -182,7 +201,7 @@ class _Job:
             if trouble:
                 oracle.budgets()  # If the inputs are to blame, this says so.
             yield "accuracy", trouble or self._accuracy(results, results.outputs[i], oracle)
-            if self.format.name in MIN_COSINE:
+            if self._precision_of(results.region).name in MIN_COSINE:
                 yield "precision", self._precision(results, i, oracle)
         except NoTruth as error:
             yield "accuracy", trouble or Answer(Status.INCONCLUSIVE, str(error), {})
@@ -202,6 +221,11 @@ class _Job:
             raise UsageError(f"{answer.message} Give the inputs and outputs of one and the same run.")
         notes = answer.evidence.setdefault("notes", [])
         placement = results.placement
+        if placement:
+            answer.evidence.update(placement.evidence, notes=notes)
+            notes += placement.evidence.get("notes", [])
+        elif results.region:
+            notes.append(f"the budget allows every step to round to {results.region.format}")
         if placement and placement.kernels:
             answer.evidence["kernels"] = dict(placement.kernels)
         if placement and placement.fallback:
@@ -219,7 +243,11 @@ class _Job:
         feeds = self.request.iterations[i]
         full = oracle if self.judged_by is self.original else self._oracle(self.original, feeds)
         truths = {spec.name: budget.truth for spec, budget in zip(self.original.outputs, full.budgets(), strict=True)}
-        target = MIN_COSINE[self.format.name] if self.request.min_cosine is None else self.request.min_cosine
+        fmt = self._precision_of(results.region)
+        target = MIN_COSINE[fmt.name] if self.request.min_cosine is None else self.request.min_cosine
+        if isinstance(fmt, DeviceFormat):  # The device hides nothing, and only it can say what overflowed.
+            overflows = results.placement.overflows if results.placement else ()
+            return check_precision(results.outputs[i], truths, fmt, target, overflows)
         own = check_precision(results.outputs[i], truths, self.format, target) if results.outputs else None
         hides = own is None or bool(results.placement and results.placement.widened)
         # Where the runner's own result fails, emulation still serves to name the node that overflows.

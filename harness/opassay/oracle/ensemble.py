@@ -13,12 +13,14 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from opassay.oracle.formats import FP32, FP64, Format, coarsest, is_inexact, widen
+from opassay.oracle.formats import FP32, FP64, DeviceFormat, Format, coarsest, is_inexact, widen
 from opassay.oracle.noise import Site, Term, statistic
 from opassay.oracle.steps import Kind, Step
 
 _POOL = 1 << 20
 _WIDTH = math.sqrt(3)  # A uniform draw from ±sqrt(3) has variance 1.
+# Any large weight has a few elements that underflow. This share of them is lost in the sums that they enter.
+_STRAYS = 1e-5
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class Ensemble:
         self, lanes: int = 0, seed: int = 0, gain: float = 1.0, narrow: Format | None = None, overflows: bool = False
     ) -> None:
         self.count, self.gain, self.narrow, self.overflows = lanes, gain, narrow, overflows
+        self.device: DeviceFormat | None = None
+        """Set while the steps run on a device that computes in this format, whatever they declare."""
         self.overflowed = False
         self.forked = False
         """Whether some lane would have taken another branch than the truth."""
@@ -66,6 +70,17 @@ class Ensemble:
             return Value(tensor, grain=narrow)
         return Value(tensor, twin=tensor)
 
+    def converted(self, value: Value) -> Value:
+        """An operand as it arrives on the device."""
+        fmt, truth = self.device, value.truth
+        if fmt is None or not self.count or (not value.lanes and torch.equal(fmt.round(truth), truth)):
+            return value
+        if all(_in_range(x.float(), fmt) for x in (truth, *value.lanes)):
+            return Value(truth, value.lanes, grain=fmt)  # So that weights need no lanes.
+        doubt = _rounding(widen(truth), fmt) * self.gain
+        starts = map(widen, value.lanes or [truth] * self.count)
+        return Value(truth, [fmt.saturate(x + doubt * self._draw(x.shape, x)) for x in starts])
+
     def peek(self, value: Value) -> Tensor:
         return value.truth
 
@@ -75,12 +90,15 @@ class Ensemble:
 
     def apply(self, step: Step, operands: Sequence[Value]) -> list[Value]:
         formats = [self._format(fmt) for fmt in step.formats]
+        if self.device and step.kind is Kind.MOVES and any(value.grain is self.device for value in operands):
+            step = replace(step, kind=Kind.ROUNDS)  # What decides on its result must see the conversion too.
         args = [value.truth if step.any_width else widen(value.truth) for value in operands]
         truths = list(step.run(*args))
         twins = self._twins(step, operands, truths, formats)
         if step.kind is Kind.DECIDES and step.jitter is None and all(twin is not None for twin in twins):
             return [Value(twin, twin=twin) for twin in twins if twin is not None]
-        grain = None if step.kind is Kind.COMPUTES else coarsest(*(value.grain for value in operands))
+        rounds = step.kind is Kind.COMPUTES or (self.device and step.kind is Kind.ROUNDS)
+        grain = None if rounds else coarsest(*(value.grain for value in operands))
         values = [
             Value(truth, grain=grain if fmt else None, twin=twin)
             for truth, twin, fmt in zip(truths, twins, formats, strict=True)
@@ -103,6 +121,8 @@ class Ensemble:
         return values
 
     def _format(self, fmt: Format | None) -> Format | None:
+        if self.device and fmt:
+            return self.device
         return self.narrow if self.narrow and fmt is FP32 else fmt
 
     def _twins(
@@ -161,7 +181,8 @@ class Ensemble:
             if not inexact.any():
                 return []
         inside = (statistic if index else step.noise)(site) if step.noise else []
-        own = _rounding(truth, fmt) if inexact is None else _rounding(truth, fmt) * inexact
+        own = _rounding(truth.clamp(-fmt.largest, fmt.largest) if self.device else truth, fmt)
+        own = own if inexact is None else own * inexact
         for term in inside:
             if term.shared is None:
                 own = torch.hypot(own, _finite(term.scale).reshape(truth.shape))
@@ -170,9 +191,13 @@ class Ensemble:
 
     def _disturb(self, y: Tensor, terms: list[Term], fmt: Format, lane: int) -> Tensor:
         own, *shared = terms
+        if self.device:  # Before the noise, since a saturated operand plus a little is no overflow.
+            y = y.masked_fill(self.device.overflows(y), math.nan)
         y = torch.addcmul(y, own.scale, self._draw(y.shape, y), value=self.gain)
         for term in shared:
             y.add_((term.scale * self._draw(term.shared or (), y)).reshape(y.shape), alpha=self.gain)
+        if self.device:
+            return self.device.saturate(y)
         # An honest implementation may overflow where the program's own format does, or may be wider there.
         if self.overflows and lane % 2 == 0 and not y.is_complex() and (beyond := y.abs() > fmt.largest).any():
             y = torch.where(beyond, y * math.inf, y)
@@ -196,6 +221,12 @@ def _rounding(x: Tensor, fmt: Format) -> Tensor:
     size = x.abs()
     error = (size * fmt.unit).clamp_(min=fmt.finest / math.sqrt(12))
     return _finite(torch.minimum(error, size.div_(_WIDTH), out=error))
+
+
+def _in_range(x: Tensor, fmt: Format) -> bool:
+    size = x.abs()
+    flushed = int(((size > 0) & (size <= fmt.finest)).sum())
+    return not (size > fmt.largest).any() and flushed <= _STRAYS * x.numel()
 
 
 def _finite(scale: Tensor) -> Tensor:

@@ -1,13 +1,14 @@
 """What a backend provides. Backends are registered in the entry-point group `opassay.backends`."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from opassay.data.errors import brief
+from opassay.data.regions import Region
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,12 @@ class Placement:
     """How it computed more precisely than the graph says, which hides overflow."""
     kernels: Mapping[str, int] | None = None
     """How many nodes of each type ran on a registered kernel."""
+    region: Region | None = None
+    """What it computed in a format of the device's own, which is narrower than the graph says."""
+    overflows: Sequence[tuple[str, float]] = ()
+    """Each node that left the range of that format, and the size that it reached."""
+    evidence: Mapping[str, Any] = field(default_factory=dict)
+    """Anything else for the finding to hold, `notes` included."""
 
 
 class Refusal(Exception):
@@ -40,6 +47,10 @@ class Refusal(Exception):
 
 class NoSuchDevice(Refusal):
     """This build of the backend lacks the device altogether."""
+
+
+class Rejection(Exception):
+    """The device would not run the program that was compiled for it. That is a wrong answer."""
 
 
 def device_name(provider: str | None) -> str:

@@ -7,11 +7,12 @@ import numpy as np
 from opassay.data.errors import UsageError
 from opassay.data.memory import free_bytes
 from opassay.data.model_file import Model
+from opassay.data.regions import Region
 from opassay.oracle.ensemble import Ensemble, Value
 from opassay.oracle.formats import Format
-from opassay.oracle.graph.interpreter import Coverage, Interpreter
+from opassay.oracle.graph.interpreter import Coverage
+from opassay.oracle.graph.mixed import Mixed
 from opassay.oracle.graph.sizing import widest
-from opassay.oracle.graph.types import FORMATS
 from opassay.oracle.sampling import Oracle
 
 Progress = Callable[[str, float | None], None]
@@ -50,13 +51,18 @@ def graph_oracle(
     seed: int = 0,
     narrow: Format | None = None,
     progress: Progress = silent,
+    region: Region | None = None,
 ) -> Oracle:
-    """With `narrow`, the budget is that of the model with every fp32 value held in that format."""
+    """With `narrow`, the budget is that of the model with every fp32 value held in that format.
+
+    With `region`, it is that of a run in which a device took those nodes.
+    """
     count = len(model.proto.graph.node)
 
     def evaluate(ensemble: Ensemble) -> list[tuple[Value, Format | None]]:
         activity = "looking for near ties" if ensemble.gain > 1 else "computing the truth and its budget"
-        interpreter = Interpreter(model, ensemble, coverage, lambda done: progress(activity, done / count))
-        return [(y.value, FORMATS.get(y.element)) for y in interpreter.run(feeds)]
+        interpreter = Mixed(model, ensemble, coverage, lambda done: progress(activity, done / count), region=region)
+        outputs = zip(model.proto.graph.output, interpreter.run(feeds), strict=True)
+        return [(y.value, interpreter.format_of(info.name, y.element)) for info, y in outputs]
 
     return Oracle(evaluate, width, seed, narrow)
