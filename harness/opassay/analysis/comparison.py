@@ -1,0 +1,115 @@
+"""A run against an older one: which failures are new, what came and went, and what got slower."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from opassay.analysis.unpaired import NOISE, compare_timings, noise_across, noise_in_history, timing_of
+from opassay.data.findings import Finding, Status, identity
+from opassay.data.machines import differences
+from opassay.data.run_file import Run
+from opassay.data.speed import RISK, THRESHOLD, Verdict, compared, positive
+
+# Honest kernels use up to half of their budget, and another seed moves that by a few hundredths.
+_CREEP_FROM, _CREEP_LEAST = 0.5, 0.05
+# Of the room that was left. Three more such changes would fail.
+_CREEP_SHARE = 0.25
+# A history can promise too much: its machine may have been quiet so far.
+_LEAST_NOISE = 0.01
+
+
+def compare_runs(old: Run, new: Run, threshold: float = THRESHOLD, noise: float | None = None) -> Run:
+    """The findings of `new`, each with what has changed, and then those that only `old` has.
+
+    `noise` is the standard deviation of a time from one run to the next. By default it is estimated.
+    """
+    before = {identity(f): f for f in old.findings if f.check != "triage" and f.evidence.get("change") != "removed"}
+    pairs = [(before.get(identity(finding)), finding) for finding in new.findings]
+    timed = [(timing_of(a.evidence), timing_of(b.evidence)) for a, b in pairs if a and b.check == "speed"]
+    usable = [(a, b) for a, b in timed if a and b]
+    commit = str(old.environment.get("commit", "unknown"))
+    unlike = differences(old.environment, new.environment)
+    speeds = _Speeds(commit, unlike, threshold, noise, noise_across(usable), RISK / max(1, len(usable)))
+    findings = []
+    for was, now in pairs:
+        if now.check == "speed":
+            findings.append(speeds.judged(was, now))
+        else:
+            findings.append(now if now.check == "triage" else changed(was, now))
+    present = set(map(identity, new.findings))
+    # An error may stand for a whole aborted run, and a skip was not there to lose.
+    findings += [
+        removed(f) for key, f in before.items() if key not in present and f.status not in (Status.ERROR, Status.SKIP)
+    ]
+    return Run(new.environment | {"baseline_commit": commit}, findings)
+
+
+def changed(was: Finding | None, now: Finding) -> Finding:
+    evidence = {key: value for key, value in now.evidence.items() if key not in ("change", "creep")}
+    failed = was is not None and was.status is Status.FAIL
+    if now.status is Status.FAIL:
+        evidence["change"] = "inherited" if failed else "new"
+    elif was is None:
+        evidence["change"] = "added"
+    elif now.status is Status.PASS and failed:
+        evidence["change"] = "fixed"
+    elif now.status is Status.PASS and (creep := _creep(was.evidence, now.evidence)):
+        evidence["creep"] = creep
+    return replace(now, evidence=evidence)
+
+
+def removed(was: Finding) -> Finding:
+    evidence: dict[str, Any] = {"change": "removed"}
+    if was.check == "speed" and (timing := timing_of(was.evidence)):
+        evidence |= {"baseline_seconds": timing.median, "batch": was.evidence.get("batch", 1)}
+    return Finding(was.case, was.variant, was.check, Status.SKIP, "Removed: only the baseline has it.", evidence)
+
+
+def _creep(before: Mapping[str, Any], after: Mapping[str, Any]) -> str | None:
+    old, new = (0.0 if side.get("score") == 0 else positive(side.get("score")) for side in (before, after))
+    if old is None or new is None or new < _CREEP_FROM or new - old < max(_CREEP_LEAST, _CREEP_SHARE * (1 - old)):
+        return None
+    return f"The error is creeping toward its budget: it used {old:.0%} of it, and now uses {new:.0%}."
+
+
+@dataclass(frozen=True)
+class _Speeds:
+    commit: str
+    unlike: list[str]
+    threshold: float
+    noise: float | None
+    noise_seen: float
+    risk: float
+
+    def judged(self, was: Finding | None, now: Finding) -> Finding:
+        stored = self._stored(was, now)
+        if not now.evidence.get("interleaved"):
+            return stored
+        # Timing the two side by side is the better evidence, but it may have been of another baseline.
+        other = now.evidence.get("baseline_commit") != self.commit
+        return stored if other and stored.evidence.get("verdict") == Verdict.SLOWER else now
+
+    def _stored(self, was: Finding | None, now: Finding) -> Finding:
+        old, new = was and timing_of(was.evidence), timing_of(now.evidence)
+        if was is None or old is None:
+            return changed(None, now) if was is None or now.status is Status.FAIL else now
+        evidence = {key: value for key, value in now.evidence.items() if key not in ("change", "interleaved")}
+        evidence |= {"baseline_seconds": old.median, "baseline_commit": self.commit}
+        if new is None or now.status in (Status.ERROR, Status.SKIP):
+            return replace(now, evidence=evidence)
+        own = positive(now.evidence.get("threshold"))
+        threshold = own if own and own < 1 else self.threshold
+        speed = compare_timings(old, new, threshold, self._noise(was, now), self.risk)
+        if self.unlike:
+            doubt = f"the hardware differs ({'; '.join(self.unlike)})"
+            speed = replace(speed, verdict=Verdict.INCONCLUSIVE, interval=(0.0, math.inf), doubt=doubt)
+        label = "the old run" if self.commit == "unknown" else self.commit[:6]
+        evidence |= compared(speed, label) | ({"change": "new"} if speed.verdict is Verdict.SLOWER else {})
+        return replace(now, status=speed.verdict.status, message=speed.sentence(label), evidence=evidence)
+
+    def _noise(self, was: Finding, now: Finding) -> float:
+        if self.noise is not None:
+            return self.noise
+        recorded = [x for x in (noise_in_history(was.evidence), noise_in_history(now.evidence)) if x is not None]
+        return max(*recorded or [NOISE], self.noise_seen, _LEAST_NOISE)
