@@ -12,17 +12,21 @@ if TYPE_CHECKING:
     from opassay.data.cases import Fixed, case, fusion_case
     from opassay.data.errors import UsageError
     from opassay.data.findings import Finding, Result, Status
+    from opassay.data.speed import Speed
+    from opassay.speed_api import compare_speed
 
 __all__ = [
     "ErrorStats",
     "Finding",
     "Fixed",
     "Result",
+    "Speed",
     "Status",
     "UsageError",
     "assert_matches",
     "case",
     "check",
+    "compare_speed",
     "error_stats",
     "fusion_case",
 ]
@@ -32,11 +36,13 @@ _HOMES = {
     "Finding": "data.findings",
     "Fixed": "data.cases",
     "Result": "data.findings",
+    "Speed": "data.speed",
     "Status": "data.findings",
     "UsageError": "data.errors",
     "assert_matches": "api",
     "case": "data.cases",
     "check": "api",
+    "compare_speed": "speed_api",
     "error_stats": "checks.stats",
     "fusion_case": "data.cases",
 }

@@ -179,4 +179,5 @@ def _line(y: np.ndarray) -> tuple[float, float]:
 
 def _rise(y: np.ndarray, noise: float, bar: float) -> float:
     slope, gain = _line(y)
-    return slope * (len(y) - 1) if len(y) >= _FEWEST and gain > bar * noise**2 else 0.0
+    variance = max(noise**2, _scatter(y) - gain / len(y))
+    return slope * (len(y) - 1) if len(y) >= _FEWEST and gain > bar * variance else 0.0

@@ -36,7 +36,7 @@ def compare_runs(old: Run, new: Run, threshold: float = THRESHOLD, noise: float 
         if now.check == "speed":
             findings.append(speeds.judged(was, now))
         else:
-            findings.append(now if now.check == "triage" else changed(was, now))
+            findings.append(now if now.check in ("triage", "run") else changed(was, now))
     present = set(map(identity, new.findings))
     # An error may stand for a whole aborted run, and a skip was not there to lose.
     findings += [
@@ -102,8 +102,8 @@ class _Speeds:
         threshold = own if own and own < 1 else self.threshold
         speed = compare_timings(old, new, threshold, self._noise(was, now), self.risk)
         if self.unlike:
-            doubt = f"the hardware differs ({'; '.join(self.unlike)})"
-            speed = replace(speed, verdict=Verdict.INCONCLUSIVE, interval=(0.0, math.inf), doubt=doubt)
+            remark = f"the hardware differs ({'; '.join(self.unlike)})"
+            speed = replace(speed, verdict=Verdict.INCONCLUSIVE, interval=(0.0, math.inf), remark=remark)
         label = "the old run" if self.commit == "unknown" else self.commit[:6]
         evidence |= compared(speed, label) | ({"change": "new"} if speed.verdict is Verdict.SLOWER else {})
         return replace(now, status=speed.verdict.status, message=speed.sentence(label), evidence=evidence)

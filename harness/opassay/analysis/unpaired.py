@@ -70,8 +70,8 @@ def compare_timings(old: Timing, new: Timing, threshold: float, noise: float, ri
     medians = new.median / old.median
     interval = min(ratio / reach, medians), max(ratio * reach, medians)
     verdict = verdict_of(interval, threshold)
-    doubt = f"runs that are timed apart differ by {noise * 100:.2g}%" if verdict is Verdict.INCONCLUSIVE else ""
-    return Speed(verdict, ratio, interval, threshold, new.median, old.median, doubt=doubt)
+    remark = f"runs that are timed apart differ by {noise * 100:.2g}%" if verdict is Verdict.INCONCLUSIVE else ""
+    return Speed(verdict, ratio, interval, threshold, new.median, old.median, remark=remark)
 
 
 def _scale(differences: Sequence[float]) -> float | None:

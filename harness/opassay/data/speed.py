@@ -46,8 +46,8 @@ class Speed:
     baseline_compile_seconds: float = 0.0
     samples: Sequence[float] = field(default=(), repr=False)
     baseline_samples: Sequence[float] = field(default=(), repr=False)
-    doubt: str = ""
-    """Why the verdict is inconclusive."""
+    remark: str = ""
+    """What qualifies the verdict, such as why it is inconclusive."""
 
     def sentence(self, baseline: str = "the baseline") -> str:
         low, high = self.interval
@@ -59,7 +59,7 @@ class Speed:
         }[self.verdict]
         bounds = f" ({low:.3f} to {high:.3f})" if high < math.inf else ""
         times = f"{duration(self.seconds)} against {duration(self.baseline_seconds)}"
-        return f"{opening}: {self.ratio:.3f} times as long{bounds}, {times}{f'; {self.doubt}' if self.doubt else ''}."
+        return f"{opening}: {self.ratio:.3f} times as long{bounds}, {times}{f'; {self.remark}' if self.remark else ''}."
 
     def __str__(self) -> str:
         return self.sentence()
