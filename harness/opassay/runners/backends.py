@@ -20,7 +20,8 @@ class NotInstalled(UsageError):
 
 
 def backend_names() -> list[str]:
-    return sorted(entry_points("opassay.backends"))
+    """Those that run a graph case. A simulator runs only where it is asked for by name."""
+    return sorted(entry_points("opassay.backends").keys() - entry_points("opassay.simulators").keys())
 
 
 def default_backend() -> str:

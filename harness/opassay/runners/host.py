@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 import numpy as np
 
 from opassay.data.errors import UsageError
-from opassay.runners.protocol import Build, NoSuchDevice, Placement, Refusal, Runner
+from opassay.runners.protocol import Build, NoSuchDevice, Placement, Refusal, Rejection, Runner
 
 _PR_SET_PDEATHSIG = 1
 _built: list[Runner] = []
@@ -59,6 +59,8 @@ def serve(connection: Connection) -> None:
             return
         try:
             connection.send(("returned", pkgutil.resolve_name(target)(*args)))
+        except Rejection as error:
+            connection.send(("rejected", str(error)))
         except (Refusal, UsageError) as error:
             connection.send(("absent" if isinstance(error, NoSuchDevice) else "refused", str(error)))
         except Exception as error:

@@ -6,12 +6,13 @@ import math
 import os
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from opassay.runners.inside import EVERY_OPTIMISER
 from opassay.runners.protocol import Build, NoSuchDevice, Placement, Refusal, declined, device_name
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is read at import.
@@ -25,8 +26,57 @@ _CPU = "CPUExecutionProvider"
 _SHAPE_SIZED = 8
 _UNSUPPORTED = re.compile(r"NOT_IMPLEMENTED|not (implemented|supported)|unsupported", re.IGNORECASE)
 
+# The rewrite rules of onnxruntime 1.32. They run inside one transformer, and so are not in its log.
+_RULES = """
+    EliminateIdentity EliminateSlice UnsqueezeElimination EliminateDropout ExpandElimination CastElimination
+    CastChainElimination PreShapeNodeElimination NoopElimination DivMulFusion FuseReluClip GemmSumFusion
+    GemmTransposeFusion NotWhereFusion ConvAddFusion ConvMulFusion ConvBNFusion Pad_Fusion
+    MatMul_BatchNormalization_Fusion LabelEncoderFusion ClipQuantRewrite ReluQuantRewrite
+"""
+
 
 class OnnxRuntime:
+    @staticmethod
+    def optimisers(build: Build) -> list[str]:
+        """In the order in which they run. Its log names them all, whatever the model."""
+        from onnx import parser
+
+        model = parser.parse_model(
+            '<ir_version: 8, opset_import: ["": 13]> g (float[1] x) => (float[1] y) {y = Neg(x)}'
+        )
+        options = ort.SessionOptions()
+        options.log_severity_level = 1
+        with tempfile.TemporaryFile() as log:
+            usual = os.dup(2)
+            os.dup2(log.fileno(), 2)
+            try:
+                ort.InferenceSession(model.SerializeToString(), options, providers=[_provider_named(build.provider)])
+            finally:
+                os.dup2(usual, 2)
+                os.close(usual)
+            log.seek(0)
+            logged = re.findall(r"GraphTransformer (\w+) modified", log.read().decode(errors="replace"))
+        # Switching off a whole set of rules is the last resort, for a rule that is newer than the list.
+        sets = [name for name in logged if "RuleBased" in name]
+        return list(dict.fromkeys([*sets, *_RULES.split(), *logged]))
+
+    @staticmethod
+    def workaround(disabled: Sequence[str]) -> str:
+        if EVERY_OPTIMISER in disabled:
+            return "options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL"
+        return f"onnxruntime.InferenceSession(model, disabled_optimizers={json.dumps(list(disabled))})"
+
+    @staticmethod
+    def script(build: Build) -> str:
+        provider = _provider_named(build.provider)
+        return (
+            'os.environ["ORT_DISABLE_TELEMETRY"] = "1"\n'
+            "import onnxruntime\n\n"
+            'print("onnxruntime", onnxruntime.__version__)\n'
+            f"session = onnxruntime.InferenceSession(model, providers=[{(provider, _settings(provider))!r}])\n"
+            "return lambda: session.run(None, inputs)\n"
+        )
+
     def __init__(self, build: Build) -> None:
         self._build, self._provider = build, _provider_named(build.provider)
         # Only the profile says which provider ran each node.
@@ -48,14 +98,17 @@ class OnnxRuntime:
         options.log_severity_level = 3
         # Idle workers would otherwise spin while the truth is computed.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        if not optimise:
+        if not optimise or EVERY_OPTIMISER in self._build.disabled:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         if self._scratch:
             options.enable_profiling = True
             options.profile_file_prefix = str(Path(self._scratch.name) / "profile")
-        # CUDA multiplies fp32 in TF32 unless told not to.
-        settings = {"use_tf32": "0"} if self._provider == "CUDAExecutionProvider" else {}
-        return ort.InferenceSession(str(self._build.model), options, providers=[(self._provider, settings)])
+        return ort.InferenceSession(
+            str(self._build.model),
+            options,
+            providers=[(self._provider, _settings(self._provider))],
+            disabled_optimizers=list(self._build.disabled),
+        )
 
     def run(self, feeds: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         try:
@@ -92,6 +145,11 @@ def placement_of(nodes: list[dict[str, Any]], provider: str) -> Placement:
     if working := [node["op_name"] for node in strays if works(node)]:
         fallback = f"{len(working)} of {len(nodes)} nodes fell back to the CPU ({', '.join(sorted(set(working)))})"
     return Placement(device_name(provider), fallback)
+
+
+def _settings(provider: str) -> dict[str, str]:
+    """CUDA multiplies fp32 in TF32 unless told not to."""
+    return {"use_tf32": "0"} if provider == "CUDAExecutionProvider" else {}
 
 
 def _provider_named(name: str | None) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from opassay.runners.inside import Executed
 from opassay.runners.protocol import Build, Placement, Refusal, declined
 
 # Importing OpenVINO's converter sends a usage event. It is not needed, and OpenVINO does without both.
@@ -26,7 +27,7 @@ _UNSUPPORTED = re.compile(r"not (implemented|supported)|unsupported|does(n't| no
 class OpenVino:
     def __init__(self, build: Build) -> None:
         core = ov.Core()
-        self._device, self._dtype = (build.provider or "CPU").upper(), build.dtype
+        self._device, self._dtype = _device_of(build), build.dtype
         if not any(self._device in (name, name.partition(".")[0]) for name in core.available_devices):
             raise Refusal(
                 f"OpenVINO has no device '{build.provider}'. Choose from {', '.join(core.available_devices)}."
@@ -35,16 +36,8 @@ class OpenVino:
             model = self._read(core, build.model)
         except Exception as error:
             raise declined("OpenVINO cannot read the model", error) from None
-        # Left alone, it picks bf16 where the processor has it, and quantises activations on the fly.
-        wanted = {
-            "INFERENCE_PRECISION_HINT": "f32" if build.dtype == "fp64" else _TYPES[build.dtype],
-            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
-        }
-        supported = core.get_property(self._device, "SUPPORTED_PROPERTIES")
         try:
-            self._compiled = core.compile_model(
-                model, self._device, {k: v for k, v in wanted.items() if k in supported}
-            )
+            self._compiled = core.compile_model(model, self._device, _settings(core, build))
         except RuntimeError as error:
             if _UNSUPPORTED.search(str(error)):
                 raise declined("OpenVINO cannot compile the model", error) from None
@@ -77,6 +70,40 @@ class OpenVino:
         name = next((ours for ours, theirs in _TYPES.items() if theirs == used), used)
         fallback = None if name == self._dtype else f"OpenVINO computed in {name} on this device, not in {self._dtype}"
         return Placement(self._device.lower(), fallback, widened=fallback)
+
+    def executed(self) -> list[Executed]:
+        found = []
+        for node in self._compiled.get_runtime_model().get_ordered_ops():
+            kind, sources = (node.get_rt_info()[key].astype(str) for key in ("layerType", "originalLayersNames"))
+            if kind not in ("Input", "Output", "Const", "Reorder"):
+                found.append(Executed(node.get_friendly_name(), kind, tuple(sources.split(","))))
+        return found
+
+    @staticmethod
+    def script(build: Build) -> str:
+        return (
+            'sys.modules["openvino_telemetry"] = sys.modules["openvino.tools.ovc"] = None  # No usage events.\n'
+            "import openvino\n\n"
+            'print("openvino", openvino.__version__)\n'
+            f"settings = {_settings(ov.Core(), build)!r}\n"
+            f"compiled = openvino.Core().compile_model(model, {_device_of(build)!r}, settings)\n"
+            "used = {name: inputs[name] for port in compiled.inputs for name in port.get_names() if name in inputs}\n"
+            "return lambda: compiled(used).to_tuple()\n"
+        )
+
+
+def _device_of(build: Build) -> str:
+    return (build.provider or "CPU").upper()
+
+
+def _settings(core: Any, build: Build) -> dict[str, object]:
+    """Left alone, it picks bf16 where the processor has it, and quantises activations on the fly."""
+    wanted = {
+        "INFERENCE_PRECISION_HINT": "f32" if build.dtype == "fp64" else _TYPES[build.dtype],
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+    }
+    supported = core.get_property(_device_of(build), "SUPPORTED_PROPERTIES")
+    return {key: value for key, value in wanted.items() if key in supported}
 
 
 def _whole_bytes(element: Any) -> Any:

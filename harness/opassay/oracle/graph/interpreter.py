@@ -67,6 +67,8 @@ class Interpreter:
     """Told how many of the main graph's nodes are done."""
     shortcut: Callable[[NodeProto, list[Any]], Sequence[Any] | None] | None = None
     """Offered each node first. It returns the outputs, or None to leave the node alone."""
+    tap: Callable[[NodeProto, Sequence[Any]], Sequence[Any]] | None = None
+    """Shown the outputs of each node of the main graph. Those that it returns go on in their place."""
 
     def run(self, feeds: Mapping[str, np.ndarray]) -> list[Any]:
         """The graph's outputs, in order."""
@@ -78,7 +80,7 @@ class Interpreter:
 
     def run_typed(self, values: Mapping[str, Typed]) -> list[Any]:
         opsets = {domain_of(entry): entry.version for entry in self.model.proto.opset_import}
-        return self.run_graph(self.model.proto.graph, values, {}, opsets, self.on_node)
+        return self.run_graph(self.model.proto.graph, values, {}, opsets, main=True)
 
     def run_graph(
         self,
@@ -86,7 +88,7 @@ class Interpreter:
         inputs: Mapping[str, Any],
         outer: Scope,
         opsets: Mapping[str, int],
-        on_node: Callable[[int], None] | None = None,
+        main: bool = False,
     ) -> list[Any]:
         local: Scope = {t.name: t for t in graph.initializer}
         local.update({t.values.name: t for t in graph.sparse_initializer})
@@ -96,12 +98,13 @@ class Interpreter:
         last_use = {name: i for i, node in enumerate(graph.node) for name in reads(node)}
         last_use |= dict.fromkeys(outputs, len(graph.node))
         for i, node in enumerate(graph.node):
-            local.update(zip(node.output, self._guarded(node, scope, opsets), strict=False))
+            results = self._guarded(node, scope, opsets)
+            local.update(zip(node.output, self.tap(node, results) if main and self.tap else results, strict=False))
             for name in (*reads(node), *node.output):
                 if last_use.get(name, i) == i:
                     local.pop(name, None)
-            if on_node:
-                on_node(i + 1)
+            if main and self.on_node:
+                self.on_node(i + 1)
         return [self._fetch(scope, name) for name in outputs]
 
     def constant(self, tensor: Tensor, element: int) -> Typed:
@@ -148,7 +151,7 @@ class Interpreter:
         if proto.op_type in _RANDOM or (proto.op_type == "Dropout" and self._drops(inputs)):
             raise NoTruth(f"Node {label(proto)} draws random numbers, so no output is the right one.")
         if proto.op_type == "Constant":
-            return [_stored(proto.attribute[0])]
+            return [constant_of(proto.attribute[0])]
         if not domain_of(proto) and proto.op_type in CONTROL:
             return CONTROL[proto.op_type](self, proto, inputs, scope, opsets)
         node = make_node(proto, opsets, schema, tuple(x.element if x else 0 for x in inputs))
@@ -170,7 +173,8 @@ class Interpreter:
         return bool(training) and all(bool(self.arithmetic.peek(x.value)) for x in (ratio, training) if x)
 
 
-def _stored(attribute: AttributeProto) -> Any:
+def constant_of(attribute: AttributeProto) -> Any:
+    """The stored tensor of a Constant node."""
     value = helper.get_attribute_value(attribute)
     if attribute.name in ("value", "sparse_value"):
         return value

@@ -1,19 +1,19 @@
 """Converts an fp32 model to fp16 or bf16, and tells which precision a model is in."""
 
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 import onnx
 import onnx.inliner
 import onnx.version_converter
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 from opassay.data.model_file import KEEP_FP32, Model, graphs_of, reads, subgraphs
+from opassay.data.weights import INLINE_ELEMENTS, WeightFile
 from opassay.oracle.formats import BF16, FP32, Format, coarsest
 from opassay.oracle.graph.control import CONTROL
 from opassay.oracle.graph.node import domain_of, parameter, schema_of
@@ -24,8 +24,8 @@ from opassay.oracle.steps import Kind
 _FLOAT = TensorProto.FLOAT
 # The first opset in which convolutions, pooling and most functions take bfloat16.
 _BF16_OPSET = 22
-# Shape inference reads the values of small tensors, such as axes. Weights need only their shapes.
-_INLINE_ELEMENTS = 1024
+# The first version of the file format in which a node has metadata.
+_METADATA_IR = 10
 # They hold or carry a value without computing on it.
 _PASSIVE = ("Cast", "CastLike", "Constant", "ConstantOfShape", "Identity", "If", "Loop", "Scan")
 # The types of their results do not follow a type variable of their inputs.
@@ -37,7 +37,7 @@ def output_formats(model: Model) -> dict[str, Format | None]:
 
     Weights that are only stored in fp16 do not count.
     """
-    proto = _typed_skeleton(model.proto)
+    proto = typed_skeleton(model.proto)
     types = _element_types(proto)
 
     def computed_in(node: NodeProto) -> Format | None:
@@ -62,28 +62,68 @@ def narrow_model(model: Model, fmt: Format, folder: Path) -> tuple[Model, set[st
 
     Also gives the operators that a 16-bit device would narrow, and that had to stay in fp32.
     """
-    proto = _typed_skeleton(model.proto)
-    if fmt is BF16 and any(not domain_of(entry) and entry.version < _BF16_OPSET for entry in proto.opset_import):
-        with suppress(RuntimeError, onnx.version_converter.ConvertError):  # What cannot be narrowed is reported.
-            proto = _typed_skeleton(onnx.version_converter.convert_version(proto, _BF16_OPSET))
-    proto.ir_version = max(proto.ir_version, 4)  # Before that, every initializer had to be an input too.
-    originals = {tensor.name: tensor for tensor in model.proto.graph.initializer}
-    with (folder / "weights.bin").open("wb") as weights:
-        narrowing = _Narrowing(model, originals, proto, fmt, weights)
+    narrower = Narrower(model, fmt, folder)
+    narrowed = narrower.narrowed()
+    onnx.save(narrowed.proto, narrowed.path)
+    return narrowed, narrower.left
+
+
+class Narrower:
+    """Makes 16-bit forms of one model. They share one file of weights, so that each further one costs little."""
+
+    def __init__(self, model: Model, fmt: Format, folder: Path) -> None:
+        proto = typed_skeleton(model.proto)
+        if fmt is BF16 and any(not domain_of(entry) and entry.version < _BF16_OPSET for entry in proto.opset_import):
+            with suppress(RuntimeError, onnx.version_converter.ConvertError):  # What cannot be narrowed is reported.
+                proto = typed_skeleton(onnx.version_converter.convert_version(proto, _BF16_OPSET))
+        proto.ir_version = max(proto.ir_version, 4)  # Before that, every initializer had to be an input too.
+        self._model, self._proto, self._format, self._path = model, proto, fmt, folder / "model.onnx"
+        self._weights = WeightFile(folder / "weights.bin")
+        self._written: dict[tuple[str, bool], TensorProto] = {}
+        self.left: set[str] = set()
+
+    def narrowed(self, kept: Collection[str] = ()) -> Model:
+        """With the nodes of these names, and all inside them, left in fp32. Only its weights are on disk."""
+        proto = ModelProto()
+        proto.CopyFrom(self._proto)
+        for node in proto.graph.node:
+            if node.name in kept:
+                for each in (node, *(n for body in subgraphs(node) for g in graphs_of(body) for n in g.node)):
+                    each.metadata_props.add(key=KEEP_FP32, value="1")
+                proto.ir_version = max(proto.ir_version, _METADATA_IR)
+        originals = {tensor.name: tensor for tensor in self._model.proto.graph.initializer}
+        narrowing = _Narrowing(originals, proto, self._format, self._stored)
         narrowing.convert(proto.graph, {})
-    path = folder / "model.onnx"
-    onnx.save(proto, path)
-    return Model(path, proto), narrowing.left
+        self.left = narrowing.left
+        return Model(self._path, proto)
+
+    def _stored(self, source: TensorProto, name: str, narrow: bool, shared: bool) -> TensorProto:
+        """`shared` says that the name is one of the main graph's, and so means the same every time."""
+        if shared and (name, narrow) in self._written:
+            return self._written[name, narrow]
+        array = self._model.array(source)
+        tensor = self._weights.store(narrow_constant(array, self._format) if narrow else array, name)
+        if shared:
+            self._written[name, narrow] = tensor
+        return tensor
 
 
-def _typed_skeleton(source: ModelProto) -> ModelProto:
+def narrow_constant(array: np.ndarray, fmt: Format) -> np.ndarray:
+    if array.ndim == 0 or np.abs(array).max(initial=0) > fmt.largest:
+        # A mask fill of -3e38 must stay finite, and an epsilon of 1e-12 must stay above zero.
+        size = np.clip(np.abs(array), fmt.finest if array.ndim == 0 else 0, fmt.largest)
+        array = np.where(np.isfinite(array), np.sign(array) * size, array)
+    return np.asarray(array).astype(numpy_dtype(ELEMENT_OF[fmt]))
+
+
+def typed_skeleton(source: ModelProto) -> ModelProto:
     """A copy with its functions inlined, its types inferred, and the main graph's weights left empty."""
     proto = ModelProto(ir_version=source.ir_version, opset_import=source.opset_import, functions=source.functions)
     for part in ("node", "input", "output", "value_info", "sparse_initializer"):
         getattr(proto.graph, part).extend(getattr(source.graph, part))
     proto.graph.name = source.graph.name
     for tensor in source.graph.initializer:
-        if np.prod(tensor.dims) <= _INLINE_ELEMENTS:
+        if np.prod(tensor.dims) <= INLINE_ELEMENTS:
             proto.graph.initializer.append(tensor)
         else:
             proto.graph.initializer.add(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
@@ -110,13 +150,12 @@ class _Narrowing:
 
     def __init__(
         self,
-        model: Model,
         originals: Mapping[str, TensorProto],
         proto: ModelProto,
         fmt: Format,
-        weights: BinaryIO,
+        store: Callable[[TensorProto, str, bool, bool], TensorProto],
     ) -> None:
-        self.model, self.originals, self.format, self.weights = model, originals, fmt, weights
+        self.originals, self.format, self.store = originals, fmt, store
         self.element = ELEMENT_OF[fmt]
         self.opsets = {domain_of(entry): entry.version for entry in proto.opset_import}
         self.types = _element_types(proto)
@@ -139,7 +178,7 @@ class _Narrowing:
                 if name not in twins:
                     twins[name] = self._fresh(name)
                     if name in stored:
-                        tensors.append(self._narrow_constant(stored[name], twins[name]))
+                        tensors.append(self.store(stored[name], twins[name], True, name in self.originals))
                     else:
                         nodes.append(_cast(name, twins[name], self.element))
                 node.input[i] = twins[name]
@@ -155,7 +194,7 @@ class _Narrowing:
             if needed.intersection(node.output):
                 kept.append(NodeProto.FromString(node.SerializeToString()))
                 needed.update(reads(node))
-        tensors += [self._store(self.model.array(t), name) for name, t in stored.items() if name in needed]
+        tensors += [self.store(t, name, False, name in self.originals) for name, t in stored.items() if name in needed]
         infos = [
             onnx.ValueInfoProto.FromString(x.SerializeToString()) for x in graph.input if x.name in inputs | needed
         ]
@@ -206,24 +245,6 @@ class _Narrowing:
         fresh = next(n for i in count() if (n := f"{name}_{self.format.name}{'_' * i}") not in self.taken)
         self.taken.add(fresh)
         return fresh
-
-    def _narrow_constant(self, source: TensorProto, name: str) -> TensorProto:
-        array = self.model.array(source)
-        if array.ndim == 0 or np.abs(array).max(initial=0) > self.format.largest:
-            # A mask fill of -3e38 must stay finite, and an epsilon of 1e-12 must stay above zero.
-            size = np.clip(np.abs(array), self.format.finest if array.ndim == 0 else 0, self.format.largest)
-            array = np.where(np.isfinite(array), np.sign(array) * size, array)
-        return self._store(np.asarray(array).astype(numpy_dtype(self.element)), name)
-
-    def _store(self, array: np.ndarray, name: str) -> TensorProto:
-        """Weights go to a file beside the model, so that its size has no limit."""
-        tensor = numpy_helper.from_array(array, name)
-        if array.size > _INLINE_ELEMENTS and tensor.raw_data:
-            offset = self.weights.tell()
-            length = self.weights.write(tensor.raw_data)
-            onnx.external_data_helper.set_external_data(tensor, Path(self.weights.name).name, offset, length)
-            tensor.ClearField("raw_data")
-        return tensor
 
 
 def _cast(source: str, target: str, element: int) -> NodeProto:
