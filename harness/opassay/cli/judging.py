@@ -1,7 +1,10 @@
 """What every command that judges has in common."""
 
 import shlex
-from collections.abc import Callable, Sequence
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -40,10 +43,14 @@ _OPTIONS = [
 ]
 
 
-def judging_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    for option in reversed(_OPTIONS):
+def stacked(options: Sequence[Callable[..., Any]], command: Callable[..., Any]) -> Callable[..., Any]:
+    for option in reversed(options):
         command = option(command)
     return command
+
+
+def judging_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    return stacked(_OPTIONS, command)
 
 
 def input_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -69,6 +76,30 @@ def replay_of(context: click.Context) -> str:
     return shlex.join(words)
 
 
+def words_of(command: click.Command, values: Mapping[str, Any]) -> list[str]:
+    """The arguments that give `command` those of these values that it has parameters for. Defaults are left out."""
+    options, arguments = [], []
+    for parameter in command.params:
+        value = values.get(str(parameter.name))
+        if isinstance(parameter, click.Argument):
+            arguments += [f"./{word}" if word.startswith("-") else word for word in map(str, value or ())]
+        elif value is not None and value is not False and value != parameter.default:
+            options += [parameter.opts[-1]] if value is True else [parameter.opts[-1], str(value)]
+    return [*arguments, *options]
+
+
+@contextmanager
+def on_signals(handler: Callable[[int, Any], None], *numbers: int) -> Iterator[None]:
+    """Only the main thread can have handlers."""
+    ours = numbers if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, handler) for number in ours}
+    try:
+        yield
+    finally:
+        for number, former in before.items():
+            signal.signal(number, former or signal.SIG_DFL)
+
+
 def save(findings: Sequence["Finding"], device: str, out: Path | None) -> str | None:
     from opassay.data.run_file import Run, write_run
 
@@ -77,6 +108,8 @@ def save(findings: Sequence["Finding"], device: str, out: Path | None) -> str | 
 
 def finish(findings: Sequence["Finding"], terminal: "Terminal", device: str, out: Path | None, strict: bool) -> None:
     from opassay.data.findings import exit_code
+    from opassay.data.known import mark_known
 
+    findings = mark_known(findings)
     terminal.summary(findings, save(findings, device, out))
     click.get_current_context().exit(exit_code(findings, strict))

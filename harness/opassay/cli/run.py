@@ -1,80 +1,175 @@
 """`opassay run`."""
 
-from contextlib import closing
+import re
+import shlex
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from opassay.cli.judging import finish, judging_options, save
-from opassay.data.errors import UsageError
+from opassay.cli.judging import judging_options, on_signals, stacked, words_of
+from opassay.data.errors import UsageError, brief
+
+if TYPE_CHECKING:
+    from opassay.data.journal import Journal
+    from opassay.engine.collect import Item
+    from opassay.engine.dispatch import Pool
+    from opassay.engine.plan import Plan
+    from opassay.engine.settings import Settings
+    from opassay.report.terminal import Terminal
+
+
+class _Terminated(BaseException):
+    """CI systems cancel a job with SIGTERM. It is no `Exception`, which a check would take for the case's fault."""
+
+
+_CAUSES: dict[type, str] = {KeyboardInterrupt: "Interrupted", _Terminated: "Stopped by SIGTERM"}
+
+
+@contextmanager
+def _terminable() -> Iterator[None]:
+    def terminate(number: int, frame: object) -> None:
+        signal.signal(number, signal.SIG_IGN)  # A second one must not cut the last write short.
+        raise _Terminated
+
+    try:
+        with on_signals(terminate, signal.SIGTERM):
+            yield
+    except _Terminated:
+        click.get_current_context().exit(128 + signal.SIGTERM)
+
+
+def _shard(context: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
+    from opassay.analysis.merging import MOST_SHARDS
+
+    match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text or "")
+    if text is not None and not (match and 1 <= int(match[1]) <= int(match[2]) <= MOST_SHARDS):
+        raise click.BadParameter(f"Write it as I/N, such as 2/3, with I from 1 to N, and N up to {MOST_SHARDS}.")
+    return text
+
+
+def _jobs(context: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
+    if text is not None and not re.fullmatch(r"auto|[1-9][0-9]{0,3}", text):
+        raise click.BadParameter("Give a number of workers from 1 to 9999, or auto.")
+    return text
+
+
+def suite_options(rebuilds: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Those that `nightly` passes on to `run`."""
+    count: dict[str, Any] = {"type": click.IntRange(0), "metavar": "N"}
+    options = [
+        click.argument("paths", nargs=-1, type=click.Path(path_type=Path), metavar="[PATH]..."),
+        click.option(
+            "-k", "expression", default="", metavar="EXPR", help="Select by id, as in -k 'rope and not fp16'."
+        ),
+        click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", help="Where to run (default cpu)."),
+        click.option("--repeats", default=200, help="Calls in the stability check (default 200).", **count),
+        click.option(
+            "--rebuilds",
+            default=rebuilds,
+            help=f"Also build each case in N fresh processes, and compare them (default {rebuilds}).",
+            **count,
+        ),
+        click.option("-j", "--jobs", callback=_jobs, metavar="N|auto", help="Workers, never two on a GPU (default 1)."),
+        click.option("--shard", callback=_shard, metavar="I/N", help="Run part I of N; `opassay report` joins them."),
+        click.option("--ray", metavar="ADDRESS", help="Run on the Ray cluster whose head is at HOST:PORT."),
+        click.option("--resume", is_flag=True, help="Finish the run that was cut short in --out."),
+        click.option("-v", "--verbose", is_flag=True, help="Explain the checks that pass, too."),
+    ]
+    return lambda command: stacked(options, command)
 
 
 @click.command(short_help="Run suites of cases; the built-in ones by default.")
-@click.argument("paths", nargs=-1, type=click.Path(path_type=Path), metavar="[PATH]...")
-@click.option("-k", "expression", default="", metavar="EXPR", help="Select by id, as in -k 'rope and not fp16'.")
-@click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", help="Where to run (default cpu).")
-@click.option(
-    "--repeats",
-    type=click.IntRange(0),
-    default=200,
-    metavar="N",
-    help="Calls in the stability check (default 200).",
-)
-@click.option(
-    "--rebuilds",
-    type=click.IntRange(0),
-    default=0,
-    metavar="N",
-    help="Also build each case in N fresh processes, and compare them (default 0).",
-)
+@suite_options(rebuilds=0)
 @click.option("--full", is_flag=True, help="Also run the full-size shapes.")
-@click.option("-v", "--verbose", is_flag=True, help="Explain the checks that pass, too.")
 @judging_options
 def run(
     paths: tuple[Path, ...],
     expression: str,
-    device: str,
-    repeats: int,
-    rebuilds: int,
-    full: bool,
+    jobs: str | None,
+    shard: str | None,
+    ray: str | None,
+    resume: bool,
     verbose: bool,
     out: Path | None,
-    strict: bool,
-    timeout: float,
-    seed: int,
+    **options: Any,
 ) -> None:
     """Check the cases in the Python files and folders PATH, or the built-in suite if none is given."""
-    from opassay.data.findings import Finding, Status
-    from opassay.data.run_file import prepare_folder
-    from opassay.engine.collect import collect
-    from opassay.engine.selection import matches
+    from opassay.data.environment import describe_environment
+    from opassay.data.findings import exit_code
+    from opassay.data.journal import Journal
+    from opassay.data.known import mark_known
+    from opassay.data.run_file import NAME
+    from opassay.engine.cluster import require_cluster
+    from opassay.engine.plan import code_of, make_plan
     from opassay.engine.settings import Settings
     from opassay.report.terminal import Terminal
 
-    with closing(Terminal()) as terminal:
+    if resume and not out:
+        raise UsageError("--resume needs the folder of the run to finish. Give it with --out DIR.")
+    if ray is not None:
+        require_cluster(ray)
+    mark_known([])
+    context = click.get_current_context()
+    settings = Settings(tuple(map(str, paths)), **options)
+    part = [int(number) for number in shard.split("/")] if shard else None
+    with _terminable(), ExitStack() as stack:
+        terminal = stack.enter_context(closing(Terminal()))
         terminal.progress("collecting cases", None)
-        found = collect(paths, full)
-        items = [item for item in found if matches(expression, item.id)]
-        if not found:
-            raise UsageError("No cases were found, so nothing was checked. Declare one with @oa.case.")
-        if not items:
-            raise UsageError(f"-k '{expression}' matches none of {len(found)} items. Ids look like {found[0].id}.")
-        if out:
-            prepare_folder(out)
-        from opassay.engine.suite_job import SuiteRun
+        plan = make_plan(settings, expression, part)
+        code = code_of(plan)
+        pool = stack.enter_context(closing(_pool(settings, plan, jobs, ray)))
+        environment = describe_environment(settings.device) | {"plan": plan.digest} | ({"shard": part} if part else {})
+        journal = stack.enter_context(closing(Journal(out, environment, list(plan.items))))
+        if resume:
+            journal.resume()
+            terminal.say(f"Resuming, with {len(journal.done)} of {len(plan.items)} items checked before.")
+            for findings in journal.done.values():
+                terminal.show(findings, verbose)
+        if jobs not in (None, "auto", str(pool.size)):
+            terminal.say(f"Using {pool.size} of {jobs} jobs, since no two share a GPU.")
+        journal.begin(shlex.join(["opassay", "run", *words_of(run, context.params)]), code)
+        try:
+            _check(pool, plan, settings, journal, terminal, verbose)
+        except BaseException as error:
+            journal.end(_CAUSES.get(type(error), f"Stopped by an error ({brief(error)})"))
+            raise
+        findings = list(journal.end().findings)
+        if not plan.items:
+            raise UsageError(
+                f"Shard {shard} has none of the {plan.total} items, so it checked nothing. Use fewer shards."
+            )
+        terminal.summary(findings, str(out / NAME) if out else None)
+    context.exit(exit_code(findings, settings.strict))
 
-        findings: list[Finding] = []
-        settings = Settings(tuple(map(str, paths)), device, seed, repeats, rebuilds, timeout, full, strict)
-        with SuiteRun(settings) as suite:
-            for done, item in enumerate(items):
-                terminal.progress(f"{done + 1}/{len(items)} {item.id}", done / len(items))
-                try:
-                    new = suite.check(item)
-                except KeyboardInterrupt:
-                    # What was found is kept, with a mark so that it cannot be taken for a whole run.
-                    message = f"Interrupted, with {len(items) - done} of {len(items)} items not checked."
-                    save([*findings, Finding(item.case, {}, "accuracy", Status.ERROR, message)], device, out)
-                    raise
-                terminal.show(new, verbose)
-                findings += new
-        finish(findings, terminal, device, out, strict)
+
+def _pool(settings: "Settings", plan: "Plan", jobs: str | None, ray: str | None) -> "Pool":
+    count = int(jobs) if jobs and jobs != "auto" else 0
+    if ray:
+        from opassay.engine.cluster import Cluster
+
+        return Cluster(settings, ray, count, plan.items.values())
+    from opassay.engine.pools import InProcess, Processes
+
+    return InProcess(settings) if jobs in (None, "1") else Processes(settings, count)
+
+
+def _check(
+    pool: "Pool", plan: "Plan", settings: "Settings", journal: "Journal", terminal: "Terminal", verbose: bool
+) -> None:
+    from opassay.engine.dispatch import dispatch
+
+    def waiting(items: Sequence["Item"]) -> None:
+        done, total = len(journal.done), len(plan.items)
+        more = f" and {len(items) - 1} more" if len(items) > 1 else ""
+        terminal.progress(f"{done + 1}/{total} {items[0].id}{more}" if items else "starting workers", done / total)
+
+    left = {address: item for address, item in plan.items.items() if address not in journal.done}
+    for address, findings in dispatch(pool, left, settings, waiting):
+        journal.environment |= pool.environment
+        terminal.show(journal.add(address, findings), verbose)
+        if "retries" in findings[0].evidence:
+            terminal.say(f"      note: {left[address].id} was run again, since its process was killed from outside")

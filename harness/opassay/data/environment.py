@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import subprocess
 import sys
 import time
@@ -25,6 +26,7 @@ def describe_environment(device: str) -> dict[str, Any]:
         "commit": commit,
         **({"title": title} if title else {}),
         **({"build": build} if build else {}),
+        **({"event": f"pull request #{change}"} if (change := _pull_request()) else {}),
         "device": device,
         **describe_machine(device),
         "started": datetime.fromtimestamp(_IMPORTED).astimezone().isoformat(timespec="seconds"),
@@ -49,6 +51,11 @@ def describe_machine(device: str) -> dict[str, Any]:
         "platform": f"{platform.system()} {platform.machine()}",
         "versions": versions,
     }
+
+
+def _pull_request() -> str | None:
+    github = re.fullmatch(r"refs/pull/(\d+)/merge", os.environ.get("GITHUB_REF", ""))
+    return github[1] if github else os.environ.get("CHANGE_ID") or os.environ.get("CI_MERGE_REQUEST_IID")
 
 
 def _last_commit() -> str:

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,8 @@ from opassay.data.findings import Finding, Status
 
 FORMAT = 1
 NAME = "run.json"
-_KINDS = {dict: "an object", list: "a list", str: "text"}
+_REMEDY = "Give --out a writable folder."
+_KINDS: dict[type, str] = {dict: "an object", list: "a list", str: "text"}
 
 
 @dataclass(frozen=True)
@@ -30,13 +31,19 @@ def prepare_folder(folder: Path) -> None:
         if not os.access(folder, os.W_OK):
             raise PermissionError("permission denied")
     except OSError as error:
-        raise _unwritable(folder, error) from None
+        raise unwritable(folder, error) from None
 
 
 def write_run(run: Run, folder: Path) -> Path:
     document = {"format": FORMAT, "environment": run.environment, "findings": list(map(asdict, run.findings))}
-    write_atomically(folder / NAME, to_json(document, indent=1) + "\n", "Give --out a writable folder.")
+    write_atomically(folder / NAME, to_json(document, indent=1) + "\n", _REMEDY)
     return folder / NAME
+
+
+def write_rows(environment: dict[str, Any], rows: Iterable[str], folder: Path) -> None:
+    """As `write_run`, for findings that are JSON already."""
+    head = f'{{"format": {FORMAT}, "environment": {to_json(environment)}, "findings": [\n'
+    write_atomically(folder / NAME, head + ",\n".join(rows) + "\n]}\n", _REMEDY)
 
 
 def read_run(path: Path) -> Run:
@@ -124,5 +131,5 @@ def _strict(value: Any) -> Any:
     return value
 
 
-def _unwritable(path: Path, error: OSError) -> UsageError:
-    return UsageError(f"Cannot write to '{path}': {error.strerror or error}. Give --out a writable folder.")
+def unwritable(path: Path, error: OSError) -> UsageError:
+    return UsageError(f"Cannot write to '{path}': {error.strerror or error}. {_REMEDY}")

@@ -1,5 +1,6 @@
 """Makes sure, before any case runs, that a run for a GPU will really use one."""
 
+import os
 import tempfile
 from contextlib import closing
 from pathlib import Path
@@ -22,6 +23,15 @@ _PROBE = """<ir_version: 9, opset_import: ["": 17]>
 def provider_of(backend: str) -> str:
     """torch calls AMD's GPUs cuda too, and onnxruntime reaches them through MIGraphX."""
     return "migraphx" if backend == "onnxruntime" and torch.version.hip else "cuda"
+
+
+def visible_gpus() -> list[dict[str, str]]:
+    """For each GPU that this process may use, the variables that leave a child with that one alone."""
+    # ROCm reads its own variable first, and CUDA's otherwise. Both count within ROCR_VISIBLE_DEVICES.
+    names = ["HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"] if torch.version.hip else ["CUDA_VISIBLE_DEVICES"]
+    given, count = next(filter(None, map(os.environ.get, names)), None), torch.cuda.device_count()
+    gpus = given.split(",")[:count] if given else map(str, range(count))
+    return [dict.fromkeys(names, gpu.strip()) for gpu in gpus]
 
 
 def require_gpu(settings: Settings) -> dict[str, str]:

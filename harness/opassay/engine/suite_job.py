@@ -16,6 +16,7 @@ from opassay.data.findings import Finding, Status
 from opassay.engine.collect import Item, fusion_items
 from opassay.engine.gpu import provider_of, require_gpu
 from opassay.engine.graph_job import check_graph_case, model_of
+from opassay.engine.outcomes import TRIES, findings_of, retried, unchecked, variant_of
 from opassay.engine.settings import Settings
 from opassay.runners import triton_interpreter
 from opassay.runners.backends import Backend, NotInstalled
@@ -52,6 +53,14 @@ class SuiteRun(ExitStack):
     def check(self, item: Item, case: Case | None = None) -> list[Finding]:
         """`case` spares this process the import of the item's module."""
         case = case or item.resolve()
+        for retries in range(TRIES):
+            killed = Child.killed
+            findings = self._check(item, case)
+            if Child.killed == killed:  # A crash is the case's own fault, and is never tried again.
+                return retried(findings, retries)
+        return findings
+
+    def _check(self, item: Item, case: Case) -> list[Finding]:
         try:
             if item.role == "planted" and not isinstance(case, GraphCase):
                 return [self._check_planted(item, case)]
@@ -60,30 +69,11 @@ class SuiteRun(ExitStack):
             return self._check_graph(item, case) if item.role == "runner" else self._check_pass(item)
         except (UsageError, Refusal) as error:
             status = Status.SKIP if isinstance(error, NotInstalled) else Status.ERROR
-            return self._findings(item, self._variant(item, case), {_first_check(item): Answer(status, str(error), {})})
+            return unchecked(item, case, self.settings, Answer(status, str(error), {}))
         except Breakdown as error:
             status = Status.ERROR if error.kind == "exception" else Status.FAIL
             answer = Answer(status, f"The case {error}.", {"fault": error.kind, "log": error.log})
-            return self._findings(item, self._variant(item, case), {_first_check(item): answer})
-
-    def _variant(self, item: Item, case: Case | None = None) -> dict[str, str]:
-        if isinstance(case, KernelCase):
-            variant = {"candidate": item.runner, "backend": "torch"}
-        elif item.role == "runner":
-            variant = {"backend": item.runner}
-        else:
-            return {"pass": item.runner} | ({"scope": "patterns"} if item.role == "patterns" else {})
-        variant |= {"device": self.settings.device, "dtype": item.dtype}
-        return variant | ({"shape": item.shape} if item.shape else {})
-
-    def _findings(self, item: Item, variant: dict[str, str], answers: dict[str, Answer]) -> list[Finding]:
-        findings = []
-        for check, answer in answers.items():
-            evidence = answer.evidence | {"seed": self.settings.seed}
-            if answer.status in (Status.FAIL, Status.ERROR) or check == "planted":
-                evidence["replay"] = self.settings.replay(item)
-            findings.append(Finding(item.case, variant, check, answer.status, answer.message, evidence))
-        return findings
+            return unchecked(item, case, self.settings, answer)
 
     def _ask(self, child: Child, function: str, item: Item, *args: Any) -> Any:
         return child.call(function, item, self.settings, *args, timeout=self.settings.timeout)
@@ -105,7 +95,7 @@ class SuiteRun(ExitStack):
         answers = {"structure": self._ask(self._worker, f"{_FUSION}:{item.role}", item)}
         if item.role == "structure" and self.settings.rebuilds and answers["structure"].status is not Status.FAIL:
             answers["stability"] = self._rebuilt(_FUSION, item, None, bitwise=True)
-        return self._findings(item, self._variant(item), answers)
+        return findings_of(item, self.settings, variant_of(item, None, self.settings), answers)
 
     def _check_kernel(self, item: Item, case: KernelCase) -> list[Finding]:
         report: Report = self._ask(self._worker, f"{_KERNEL}:check", item)
@@ -118,8 +108,8 @@ class SuiteRun(ExitStack):
         # A stray write may have damaged the process, and an error on a GPU outlives the call that made it.
         if "write_out_of_bounds" in faults or ("exception" in faults and self.settings.device != "cpu"):
             self._worker.close()
-        variant = self._variant(item, case) | ({"device": "interpreter"} if report.interpreted else {})
-        return self._findings(item, variant, answers)
+        variant = variant_of(item, case, self.settings) | ({"device": "interpreter"} if report.interpreted else {})
+        return findings_of(item, self.settings, variant, answers)
 
     def _fenced(self, item: Item, layouts: list[dict[str, object]]) -> Answer | None:
         for i, side in product(range(len(layouts)), ("after", "before")):
@@ -142,20 +132,16 @@ class SuiteRun(ExitStack):
             trials = [replace(item, dtype=dtype, shape=shape, role="runner") for shape, dtype in pairs]
         else:
             trials = list(fusion_items(replace(item, fault=item.runner), case, case.faults[item.runner]))
-        variant = self._variant(item, case)
+        variant = variant_of(item, case, self.settings)
         message = "The planted fault passes every check. Give inputs on which it shows."
         answer = Answer(Status.FAIL, message, {"fault": "missed"})
         for trial in trials:
-            findings = self.check(trial, case)
+            findings = self._check(trial, case)
             variant |= {"device": "interpreter"} if findings[0].variant.get("device") == "interpreter" else {}
             if decided := _caught(findings, isinstance(case, KernelCase)):
                 answer = decided
                 break
-        return self._findings(item, variant, {"planted": answer})[0]
-
-
-def _first_check(item: Item) -> str:
-    return {"runner": "accuracy", "planted": "planted"}.get(item.role, "structure")
+        return findings_of(item, self.settings, variant, {"planted": answer})[0]
 
 
 def _caught(findings: Sequence[Finding], skips: bool) -> Answer | None:

@@ -6,9 +6,10 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from multiprocessing import Pipe
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from opassay.data.errors import brief
 from opassay.runners.protocol import NoSuchDevice, Refusal
@@ -20,6 +21,8 @@ _ENTRY = (
 # Importing torch from a cold network disk can take minutes.
 _IMPORT_TIMEOUT = 600.0
 _LOG_TAIL = 2000
+# No fault in a program raises these. They come from an operator, a scheduler or the out-of-memory killer.
+_FROM_OUTSIDE = ("SIGKILL", "SIGTERM")
 _COMPILER_CACHES = (
     "CUDA_CACHE_PATH",
     "CUPY_CACHE_DIR",
@@ -39,7 +42,13 @@ class Breakdown(Exception):
 
 
 class Child:
-    """Starts at once and imports `preload` in the background. After a crash, the next call starts it again."""
+    """Starts at once and imports `preload` in the background. After a crash, the next call starts it again.
+
+    On Linux it dies with the thread that started it, so only a thread that outlives it may start or call it.
+    """
+
+    killed: ClassVar[int] = 0
+    """How many children of this process have been killed from outside."""
 
     def __init__(self, preload: str, environment: Mapping[str, str] | None = None, cold: bool = False) -> None:
         """With `cold`, compilers find nothing in their caches, and so build anew."""
@@ -72,20 +81,25 @@ class Child:
         if self._loading:
             self._loading = False
             try:
-                self._receive(_IMPORT_TIMEOUT)
+                self.receive(_IMPORT_TIMEOUT)
             except (Refusal, Breakdown) as error:
                 self.close()
                 raise Refusal(str(error)) from None
 
     def call(self, target: str, *args: Any, timeout: float) -> Any:
-        self.ready()
-        try:
-            self._connection.send((target, args))
-        except OSError:
-            raise self._crash() from None
-        return self._receive(timeout)
+        self.send(target, *args)
+        return self.receive(timeout)
 
-    def _receive(self, timeout: float) -> Any:
+    def send(self, target: str, *args: Any) -> None:
+        self.ready()
+        with suppress(OSError):  # It is dead, and `receive` will say of what.
+            self._connection.send((target, args))
+
+    def fileno(self) -> int:
+        """Readable once it has imported, answered or died."""
+        return self._connection.fileno()
+
+    def receive(self, timeout: float) -> Any:
         try:
             if not self._connection.poll(timeout):
                 hang = Breakdown("hang", f"gave no answer within {timeout:g} s (--timeout)", self._tail())
@@ -96,6 +110,8 @@ class Child:
             raise self._crash() from None
         if outcome in ("refused", "absent"):
             raise (Refusal if outcome == "refused" else NoSuchDevice)(value)
+        if outcome == "rejected":
+            raise Breakdown("rejected", f"rejects the program: {value}", "")
         if outcome == "raised":
             raise Breakdown("exception", f"raised {brief(value)}", self._tail())
         return value
@@ -107,6 +123,7 @@ class Child:
         except subprocess.TimeoutExpired:
             code = 0
         name = next((known.name for known in signal.Signals if known == -code), f"exit status {code}")
+        Child.killed += name in _FROM_OUTSIDE
         crash = Breakdown("crash", f"crashed with {name}", self._tail())
         self.close()
         return crash

@@ -1,0 +1,57 @@
+"""`opassay nightly`."""
+
+import signal
+from pathlib import Path
+from typing import Any
+
+import click
+
+from opassay.cli.judging import judging_options, on_signals, words_of
+from opassay.cli.run import suite_options
+from opassay.data.errors import UsageError
+
+
+@click.command(short_help="Run, time, triage, record and report, as one job.")
+@suite_options(rebuilds=10)
+@click.option("--full/--quick", default=True, help="With the full-size shapes (default), or without.")
+@click.option("--baseline", metavar="GIT_REF", help="Time this commit beside the working tree.")
+@click.option("--no-bench", is_flag=True, help="Time nothing.")
+@click.option("--history", type=click.Path(path_type=Path), metavar="PATH", help="As for `opassay history`.")
+@click.option("--no-history", is_flag=True, help="Record nothing, as for a pull request.")
+@judging_options
+def nightly(no_bench: bool, history: Path | None, no_history: bool, out: Path | None, **options: Any) -> None:
+    """Check the cases in PATH, or the built-in suites, at full size. Then time them, triage what failed, add to the
+    history, and write every report in --out (default opassay-out/nightly).
+
+    A failure stops none of the later steps. The exit status is that of all the findings together.
+    """
+    from opassay.data.findings import Status, exit_code
+    from opassay.data.known import mark_known
+    from opassay.engine.chain import Chain
+    from opassay.report.terminal import Terminal
+
+    if history and no_history:
+        raise UsageError("--history and --no-history contradict each other. Give one of them.")
+    mark_known([])
+    context, terminal, shard = click.get_current_context(), Terminal(), options["shard"]
+    group = context.find_root().command
+    assert isinstance(group, click.Group)
+    chain = Chain(out or Path("opassay-out/nightly"), options["device"], terminal.say)
+    with on_signals(chain.stop, signal.SIGINT, signal.SIGTERM):
+        checks = chain.gather("run", words_of(group.commands["run"], options))
+        whole = checks is not None and "aborted" not in checks.environment
+        # Each step is a process that has ended before the next begins, so nothing of ours runs beside the timing.
+        if whole and not no_bench and (not shard or int(shard.partition("/")[0]) == 1):
+            chain.gather("bench", words_of(group.commands["bench"], options))
+        if checks and any(finding.status is Status.FAIL for finding in checks.findings):
+            limits = words_of(group.commands["triage"], {"timeout": options["timeout"]})
+            chain.gather("triage", [str(chain.folder / "run"), *limits])
+        chain.end()
+        # One shard is neither a point of the history nor a report.
+        if whole and not no_history and not shard:
+            chain.record(history)
+        reported = bool(shard) or chain.report()
+    terminal.summary(chain.run.findings, str(chain.folder))
+    if chain.stopped:
+        context.exit(128 + chain.stopped)
+    context.exit(exit_code(chain.run.findings, options["strict"]) or (0 if reported else 2))
