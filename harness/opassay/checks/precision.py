@@ -15,7 +15,7 @@ from opassay.oracle.budget import real
 from opassay.oracle.formats import FP32, Format
 from opassay.oracle.graph.types import to_tensor
 
-MIN_COSINE = {"fp16": 0.999, "bf16": 0.99}
+MIN_COSINE = {"fp16": 0.999, "bf16": 0.99, "dlfloat16": 0.999}
 # Quantising both operands of a product costs about 0.001 in e4m3, and 0.003 in e5m2.
 MIN_COSINE_FP8 = 0.99
 # A row this much shorter than the typical one is lost under that row's last fp16 bit, whatever its direction.

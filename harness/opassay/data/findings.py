@@ -53,21 +53,21 @@ def explanation(finding: Finding) -> list[str]:
     """The lines that say what happened, where, and how to see it again."""
     evidence = finding.evidence
     lines = [finding.message, *remarks(finding)]
-    if worst := evidence.get("worst"):
+    if isinstance(worst := evidence.get("worst"), dict) and {"index", "got", "true", "allowed"} <= worst.keys():
         lines.append(
             f"worst {worst['index']}: got {_number(worst['got'])}, true {_number(worst['true'])}, "
             f"allowed ±{_number(worst['allowed'], 2)}"
         )
     if evidence.get("regime") and finding.status is not Status.PASS:
-        lines.append(f"regime: {evidence['regime']} ({evidence['regime_means']})")
+        lines.append(f"regime: {evidence['regime']} ({evidence.get('regime_means', 'as named')})")
     for key in ("nodes", "passes"):
         if evidence.get(key):
-            lines.append(f"{key}: {', '.join(evidence[key])}")
+            lines.append(f"{key}: {', '.join(_texts(evidence[key]))}")
     if evidence.get("workaround"):
         lines.append(f"work round it: {evidence['workaround']}")
     if evidence.get("reproduce"):
         lines.append(f"reproduce: {evidence['reproduce']}")
-    lines += [f"note: {note}" for note in evidence.get("notes", [])]
+    lines += [f"note: {note}" for note in _texts(evidence.get("notes") or [])]
     if "replay" in evidence and finding.status is Status.FAIL:
         lines.append(f"replay: {evidence['replay']}")
     return lines
@@ -94,7 +94,7 @@ def remarks(finding: Finding) -> list[str]:
 def known_state(finding: Finding) -> str | None:
     """For a finding that the project lists as a known failure: "failing", "expired" or "passing"."""
     known = finding.evidence.get("known")
-    return known.get("state") if isinstance(known, dict) else None
+    return str(known.get("state")) if isinstance(known, dict) else None
 
 
 def excused(finding: Finding) -> bool:
@@ -106,6 +106,10 @@ def excused(finding: Finding) -> bool:
 def blocks(finding: Finding) -> bool:
     """Whether it fails the gate."""
     return finding.status in (Status.FAIL, Status.ERROR) and not excused(finding)
+
+
+def _texts(value: object) -> list[str]:
+    return list(map(str, value if isinstance(value, list | tuple) else [value]))
 
 
 def _number(value: object, digits: int = 9) -> str:

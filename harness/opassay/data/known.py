@@ -98,7 +98,7 @@ def _entry(row: dict[str, Any], where: str) -> _Entry:
         ) from None
 
     def patterns(key: str, value: object) -> list[str]:
-        items = value if isinstance(value, list) else [value]
+        items: list[Any] = value if isinstance(value, list) else [value]
         if not items or not all(isinstance(item, str) for item in items):
             raise UsageError(f"{where} has {key} = {value!r}. Give a name in quotes, or a list of them.")
         return items

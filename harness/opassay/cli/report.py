@@ -1,0 +1,96 @@
+"""`opassay report`."""
+
+from importlib import import_module
+from pathlib import Path
+
+import click
+
+from opassay.data.errors import UsageError
+
+# The module of opassay.report that writes each format, and the ending of its files.
+_FORMATS = {
+    "html": ("page", ".html"),
+    "markdown": ("comment", ".md"),
+    "junit": ("junit", ".xml"),
+    "jenkins": ("jenkins", ".txt"),
+    "csv": ("table", ".csv"),
+}
+
+
+@click.command(short_help="Write a report of stored runs.")
+@click.argument("runs", nargs=-1, type=click.Path(path_type=Path), metavar="RUN...")
+@click.option(
+    "--format", "form", type=click.Choice(list(_FORMATS)), help="By default FILE's ending decides, or else markdown."
+)
+@click.option("-o", "--output", type=click.Path(path_type=Path), metavar="FILE", help="Default: standard output.")
+@click.option(
+    "--baseline",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    metavar="RUN",
+    help="Tell new failures from inherited ones, and compare speed. Repeat it for shards and platforms.",
+)
+@click.option("--link", metavar="URL", help="markdown: where the HTML report is published.")
+@click.option("--plots", type=click.IntRange(0), default=40, metavar="N", help="html: about how many (default 40).")
+@click.option("--started", is_flag=True, help="jenkins: with no RUN, the line of a build that starts now.")
+@click.option("--exit-code", is_flag=True, help="Exit as the runs did: 1 if a check failed, 2 if one was not done.")
+def report(
+    runs: tuple[Path, ...],
+    form: str | None,
+    output: Path | None,
+    baseline: tuple[Path, ...],
+    link: str | None,
+    plots: int,
+    started: bool,
+    exit_code: bool,
+) -> None:
+    """Draw a report from each RUN, a run.json or its folder. Shards and platforms are merged.
+
+    It exits with 0 once the report is written, whatever the report says, unless --exit-code is given.
+    """
+    from opassay.analysis.merging import merge_runs
+    from opassay.data.environment import describe_environment
+    from opassay.data.run_file import NAME, read_run
+    from opassay.report import jenkins
+    from opassay.report.digest import digest
+
+    output = None if output == Path("-") else output
+    if started:
+        if runs or form not in (None, "jenkins"):
+            raise UsageError("--started is for a build that has no run yet. Give it with --format jenkins and no RUN.")
+        return _write(jenkins.started(describe_environment("cpu")), output)
+    if not runs:
+        raise UsageError("There is nothing to report. Give a folder that was written with --out.")
+    sources = [(path / NAME if path.is_dir() else path).resolve() for path in (*runs, *baseline)]
+    if output and output.resolve() in sources:
+        raise UsageError(f"The report would overwrite the run '{output}'. Give -o another file.")
+    merged = merge_runs(list(map(read_run, runs)))
+    if baseline:
+        from opassay.report.baselines import against
+
+        merged = against(merged, merge_runs(list(map(read_run, baseline))))
+    found = digest(merged, link)
+    ending = output.suffix.lower() if output else None
+    form = form or next((name for name, (_, own) in _FORMATS.items() if own == ending), "markdown")
+    render = import_module(f"opassay.report.{_FORMATS[form][0]}").render
+    _write(render(found, plots) if form == "html" else render(found), output)
+    if output:
+        click.echo(f"{found.level.sentence}: {found.tally}; wrote {output}", err=True)
+    click.get_current_context().exit(found.exit_code if exit_code else 0)
+
+
+def _write(text: str, output: Path | None) -> None:
+    from contextlib import suppress
+
+    from opassay.data.files import write_atomically
+
+    if output is None:
+        click.echo(text.encode(), nl=False)  # UTF-8 whatever the locale.
+    elif output.is_dir():
+        raise UsageError(f"'{output}' is a folder. Give -o a file, such as '{output / 'report.html'}'.")
+    elif output.is_char_device() or output.is_fifo():  # Such as /dev/stdout, which must not be replaced.
+        output.write_bytes(text.encode())
+    else:
+        with suppress(OSError):  # The write says what is wrong.
+            output.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(output.resolve(), text, "Give -o a writable file.")

@@ -1,0 +1,240 @@
+"""What the findings of one or more runs come to. Every format is drawn from this, so that no two can disagree."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+from typing import Any
+
+from opassay.data.findings import Finding, Status, exit_code, identity, known_state
+from opassay.data.run_file import Run
+from opassay.report.rates import Rates, rates_of
+from opassay.report.text import counted, number
+
+# As Docker and Jenkins name them.
+_ARCHITECTURES = {"x86_64": "amd64", "AMD64": "amd64", "aarch64": "arm64"}
+
+
+class Level(Enum):
+    """The answer to "can I merge", gravest first."""
+
+    STOP = "This build is not recommended to merge", "🔴"
+    CHECK = "Check results before merge", "🔆"
+    OK = "This build is OK for merge", "✅"
+
+    def __init__(self, sentence: str, mark: str) -> None:
+        self.sentence, self.mark = sentence, mark
+
+
+class Kind(Enum):
+    """What a finding means to someone who wants to merge, gravest first."""
+
+    FAILED = "failed", "🔴", Level.STOP
+    ERROR = "not checked", "❌", Level.STOP
+    SLOWER = "slower", "🔴", Level.STOP
+    MISSING = "rate missing", "❌", Level.STOP
+    INCONCLUSIVE = "inconclusive", "⚠️", Level.CHECK
+    FASTER = "faster", "🔆", Level.CHECK
+    CREEPING = "creeping", "⚠️", Level.CHECK
+    STALE = "known but passing", "⚠️", Level.CHECK
+    REMOVED = "removed", "⚠️", Level.CHECK
+    INHERITED = "inherited", "🔶", Level.OK
+    KNOWN = "known", "🔶", Level.OK
+    NOISY = "within noise", "✅", Level.OK
+    FIXED = "fixed", "✅", Level.OK
+    PASSED = "passed", "✅", Level.OK
+    SKIPPED = "skipped", "⚪", Level.OK
+
+    def __init__(self, word: str, mark: str, level: Level) -> None:
+        self.word, self.mark, self.level = word, mark, level
+        self.rank = len(type(self).__members__)
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    finding: Finding
+    platform: str
+    anchor: str
+    """Names the finding in a link. It is the same from one run to the next."""
+    kind: Kind
+    rates: Rates | None
+    triage: tuple["Entry", ...] = ()
+
+    @property
+    def test(self) -> str:
+        return " ".join([self.finding.case, *self.finding.variant.values()])
+
+    @property
+    def sentence(self) -> str:
+        """Triage's, which says why, or else the check's own."""
+        causes = [entry.finding.message for entry in self.triage if entry.finding.status is Status.FAIL]
+        return " ".join(causes) or self.finding.message
+
+    @property
+    def trend(self) -> dict[str, Any] | None:
+        trend = self.finding.evidence.get("trend")
+        whole = isinstance(trend, dict) and isinstance(trend.get("points"), list)
+        return trend if whole else None
+
+    @property
+    def history(self) -> list[str]:
+        """The steps and the drift in its trend, in words."""
+        trend = self.trend or {}
+        steps = trend["changes"] if isinstance(trend.get("changes"), list) else []
+        sentences = [
+            f"Its time changed by {number(step.get('ratio')) - 1:+.1%} after commit {str(step.get('after'))[:8]}, "
+            f"by commit {str(step.get('by'))[:8]}."
+            for step in steps
+            if isinstance(step, dict)
+        ]
+        drift = number(trend.get("drift"))
+        return sentences + ([f"Its time has drifted by {drift - 1:+.1%}."] if drift > 0 else [])
+
+
+@dataclass(frozen=True)
+class Platform:
+    name: str
+    environment: dict[str, Any]
+    entries: list[Entry]
+
+    @property
+    def exit_code(self) -> int:
+        return exit_code([entry.finding for entry in self.entries], strict=False)
+
+    @property
+    def outcome(self) -> str:
+        return "aborted" if self.environment.get("aborted") else "failed" if self.exit_code else "passed"
+
+
+@dataclass(frozen=True)
+class Digest:
+    platforms: list[Platform]
+    link: str | None = None
+    """Where the HTML report is published."""
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        """Gravest first, and otherwise in the order of the runs."""
+        return sorted((e for platform in self.platforms for e in platform.entries), key=lambda e: e.kind.rank)
+
+    @cached_property
+    def counts(self) -> Counter[Kind]:
+        return Counter(entry.kind for entry in self.entries)
+
+    @property
+    def level(self) -> Level:
+        return self.entries[0].kind.level
+
+    @property
+    def exit_code(self) -> int:
+        return exit_code([entry.finding for entry in self.entries], strict=False)
+
+    @property
+    def tally(self) -> str:
+        return ", ".join(f"{count:,} {kind.word}" for kind, count in self.counts.items())
+
+    @property
+    def failures_are(self) -> str:
+        """They are called new only if a baseline has shown it."""
+        new = all(entry.finding.evidence.get("change") == "new" for entry in self.of(Kind.FAILED))
+        return "New failures" if new else "Failures"
+
+    def of(self, *kinds: Kind) -> list[Entry]:
+        return [entry for entry in self.entries if entry.kind in kinds]
+
+    def title(self, entry: Entry) -> str:
+        return entry.test + (f" on {entry.platform}" if len(self.platforms) > 1 else "")
+
+
+def digest(runs: Sequence[Run], link: str | None = None) -> Digest:
+    """`runs` are one for each platform."""
+    names = _names([run.environment for run in runs])
+    return Digest([Platform(n, run.environment, _entries(run, n)) for n, run in zip(names, runs, strict=True)], link)
+
+
+def varied(entries: Sequence[Entry]) -> list[Entry]:
+    """One of each case before the second of any, so that a fault seen in many dtypes does not crowd out the rest."""
+    seen: Counter[tuple[Kind, str]] = Counter()
+    turns = {}
+    for entry in entries:
+        seen[entry.kind, entry.finding.case] += 1
+        turns[entry] = entry.kind.rank, seen[entry.kind, entry.finding.case]
+    return sorted(entries, key=turns.__getitem__)
+
+
+def system_of(environment: dict[str, Any]) -> str:
+    """Such as "Linux amd64"."""
+    words = str(environment.get("platform") or "unknown platform").split()
+    return " ".join(_ARCHITECTURES.get(word, word) for word in words)
+
+
+def _names(environments: list[dict[str, Any]]) -> list[str]:
+    names = []
+    for environment in environments:
+        device = environment.get("gpu") or environment.get("device") or "cpu"
+        names.append(system_of(environment) + ("" if device == "cpu" else f" {device}"))
+    pairs = zip(names, environments, strict=True)
+    return list(numbered([f"{n} {e['processor']}" if names.count(n) > 1 and "processor" in e else n for n, e in pairs]))
+
+
+def numbered(names: Sequence[str], separator: str = " ") -> Iterator[str]:
+    """The same names, with a number after each that would repeat."""
+    seen: Counter[str] = Counter()
+    for name in names:
+        while name in seen:
+            seen[name] += 1
+            name = f"{name}{separator}{seen[name]}"
+        seen[name] = 1
+        yield name
+
+
+def _entries(run: Run, platform: str) -> list[Entry]:
+    findings = [*run.findings, *_gaps(run)]
+    keys = list(map(identity, findings))
+    hashes = [f"f-{hashlib.sha256(ascii((platform, key)).encode()).hexdigest()[:10]}" for key in keys]
+    failed = {key for key, f in zip(keys, findings, strict=True) if f.status is Status.FAIL and f.check != "triage"}
+    own, triage = [], dict[object, list[Entry]]()
+    for finding, key, anchor in zip(findings, keys, numbered(hashes, "-"), strict=True):
+        rates = rates_of(finding, compared="baseline_commit" in run.environment)
+        entry = finding, platform, anchor, _kind(finding, rates), rates
+        explained = *key[:2], str(finding.evidence.get("explains", "accuracy"))
+        if finding.check == "triage" and explained in failed:  # One failure, counted once.
+            triage.setdefault(explained, []).append(Entry(*entry))
+        else:
+            own.append((key, entry))
+    return [Entry(*entry, tuple(triage.pop(key, ())) if entry[0].status is Status.FAIL else ()) for key, entry in own]
+
+
+def _gaps(run: Run) -> list[Finding]:
+    """A run that stopped early, or checked nothing, must not look like one in which nothing failed."""
+    statuses = {finding.status for finding in run.findings}
+    if (reason := run.environment.get("aborted")) and Status.ERROR not in statuses:
+        return [Finding("run", {}, "run", Status.ERROR, str(reason), {"fault": "aborted"})]
+    if statuses <= {Status.SKIP}:
+        skipped = f": {counted(len(run.findings), 'check')} skipped" if run.findings else ""
+        return [Finding("run", {}, "run", Status.ERROR, f"Nothing was checked{skipped}.")]
+    return []
+
+
+def _kind(finding: Finding, rates: Rates | None) -> Kind:
+    status, change, known = finding.status, finding.evidence.get("change"), known_state(finding)
+    verdict = rates.verdict if rates else None
+    conditions = (
+        (Kind.ERROR, status is Status.ERROR),
+        (Kind.KNOWN, status is Status.FAIL and known == "failing"),
+        (Kind.INHERITED, status is Status.FAIL and change == "inherited"),
+        (Kind.SLOWER, verdict == "slower"),
+        (Kind.FAILED, status is Status.FAIL),
+        (Kind.MISSING, verdict == "missing"),
+        (Kind.NOISY, rates and rates.within_noise),
+        (Kind.INCONCLUSIVE, status is Status.INCONCLUSIVE or verdict == "inconclusive"),
+        (Kind.REMOVED, change == "removed"),
+        (Kind.SKIPPED, status is Status.SKIP),
+        (Kind.FASTER, verdict == "faster"),
+        (Kind.CREEPING, finding.evidence.get("creep")),
+        (Kind.STALE, known == "passing"),
+        (Kind.FIXED, change == "fixed"),
+    )
+    return next((kind for kind, holds in conditions if holds), Kind.PASSED)

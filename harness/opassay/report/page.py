@@ -1,0 +1,149 @@
+"""The HTML report: one file that needs nothing beside it.
+
+Jenkins serves it with scripts and inline styles forbidden. So the markup alone must make a readable page, by old
+attributes such as `bgcolor`; the style sheet and the script only improve on it.
+"""
+
+import base64
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Iterator
+from importlib.resources import files
+from typing import Any
+
+from jinja2 import Environment, StrictUndefined
+from markupsafe import Markup, escape
+
+from opassay.data.findings import Finding, Status, explanation
+from opassay.data.speed import duration
+from opassay.report.digest import Digest, Entry, Kind, Level, varied
+from opassay.report.gallery import draw
+from opassay.report.matrix import groups_of, matrix_of
+from opassay.report.rates import ratio_in
+from opassay.report.text import clip, counted, number, printable
+
+# The failures that get a card, and the rows of the table of rates. The list of all findings has the rest.
+_CARDS, _RATES = 200, 300
+# The bytes that the lines of that list share, so that 10,000 findings stay under 10 MB.
+_LIST_TEXT = 4_000_000
+_LONGEST, _LOG_LINES = 4000, 40
+_COMMANDS = ("replay", "reproduce")
+
+# A sign, its colour, and the colour behind it. Vermilion against blue-green holds for the colour-blind.
+_BAD, _DOUBT, _GOOD = ("#a33c00", "#fde3d0"), ("#6f5200", "#fdf1c7"), ("#00654a", "#e0f3ee")
+_ASIDE, _NEWS = ("#515b66", "#eceff2"), ("#005a8e", "#dcedf9")
+_LOOKS = {
+    Kind.FAILED: ("✕", *_BAD),
+    Kind.ERROR: ("!", *_BAD),
+    Kind.SLOWER: ("▼", *_BAD),
+    Kind.MISSING: ("∅", *_BAD),
+    Kind.INCONCLUSIVE: ("?", *_DOUBT),
+    Kind.FASTER: ("▲", *_NEWS),
+    Kind.CREEPING: ("↑", *_DOUBT),
+    Kind.STALE: ("✓", *_DOUBT),
+    Kind.REMOVED: ("∅", *_DOUBT),
+    Kind.INHERITED: ("✕", *_ASIDE),
+    Kind.KNOWN: ("✕", *_ASIDE),
+    Kind.NOISY: ("≈", *_ASIDE),
+    Kind.FIXED: ("✓", *_NEWS),
+    Kind.PASSED: ("✓", *_GOOD),
+    Kind.SKIPPED: ("·", *_ASIDE),
+}
+_BANNERS = {Level.STOP: ("✕", *_BAD), Level.CHECK: ("!", *_DOUBT), Level.OK: ("✓", *_GOOD)}
+
+
+def render(digest: Digest, plots: int) -> str:
+    troubles = [
+        entry
+        for entry in digest.entries
+        if entry.finding.status in (Status.FAIL, Status.ERROR) and not (entry.rates and entry.rates.verdict == "slower")
+    ]
+    failures = varied(troubles)[:_CARDS]
+    groups = groups_of(digest)
+    script = _asset("page.js")
+    jinja = Environment(
+        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_shown
+    )
+    helpers = (_facts, _brief, _speeds, _settings, _tally, clip, counted, varied)
+    jinja.globals |= {helper.__name__.lstrip("_"): helper for helper in helpers}
+    return jinja.from_string(_asset("page.html")).render(
+        digest=digest,
+        Kind=Kind,
+        looks=_LOOKS,
+        banner=_BANNERS[digest.level],
+        many=len(digest.platforms) > 1,
+        failures=failures,
+        more_failures=len(troubles) - len(failures),
+        carded=set(failures),
+        groups=groups,
+        matrix=matrix_of(groups),
+        timed=[entry for entry in digest.entries if entry.rates],
+        most_rates=_RATES,
+        stepped=[entry for entry in digest.entries if entry.history],
+        gallery=draw(digest, failures, plots),
+        room=min(_LIST_TEXT // len(digest.entries), _LONGEST),
+        style=Markup(_asset("page.css")),
+        script=Markup(script),
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _asset(name: str) -> str:
+    return (files(__package__) / "templates" / name).read_text(encoding="utf-8")
+
+
+def _shown(value: object) -> object:
+    """Everything that the template prints passes through here, and is then escaped."""
+    return value if isinstance(value, Markup | int) else clip(printable(value), _LONGEST)
+
+
+def _facts(finding: Finding) -> Iterator[tuple[str, str, list[str]]]:
+    """For a card: how each is set, its name, and its lines."""
+    for line in explanation(finding)[1:]:
+        name, _, text = line.partition(" " if line.startswith("worst") else ": ")
+        yield "command" if name in _COMMANDS else "text", name, [text]
+    evidence = finding.evidence
+    if finding.status is Status.ERROR and "replay" in evidence:
+        yield "command", "replay", [evidence["replay"]]
+    if "repro" in evidence:
+        yield "text", "reproducer", [f"{evidence['repro']}, beside its run.json"]
+    for name in ("graph", "log"):
+        if evidence.get(name):
+            yield "folded", name, str(evidence[name]).splitlines()[-_LOG_LINES:]
+
+
+def _brief(entry: Entry, room: int) -> list[str]:
+    """The lines that fit in `room` bytes once they are escaped. The first always stays, though cut."""
+    first, *rest = explanation(entry.finding)
+    lines = [clip(first, room * len(first) // max(_size(first), 1))]
+    room -= _size(lines[0])
+    for line in sorted(rest, key=lambda line: not line.startswith(_COMMANDS)):
+        if (size := _size(line) + len("<br>")) <= room:
+            lines.append(line)
+            room -= size
+    return lines
+
+
+def _size(text: str) -> int:
+    return len(escape(printable(text)).encode())
+
+
+def _speeds(entry: Entry) -> list[str]:
+    """The time of a call, its speed-up on what it replaces, the throughput, the share of the roofline, the memory."""
+    evidence = entry.finding.evidence
+    speedup = ratio_in(evidence.get("speedup"))
+    values = [number(evidence.get("seconds")), 1 / speedup.value if speedup else math.nan]
+    values += [number(evidence.get(key)) for key in ("gb_per_s", "roofline_share", "peak_memory")]
+    forms = (duration, "{:.2f}x".format, "{:,.1f}".format, "{:.0%}".format, lambda size: f"{size / 1e6:,.1f} MB")
+    return [form(value) if math.isfinite(value) else "" for form, value in zip(forms, values, strict=True)]
+
+
+def _settings(environment: dict[str, Any]) -> Iterator[tuple[str, object]]:
+    for key, value in environment.items():
+        pairs = value.items() if isinstance(value, dict) else None
+        yield key.replace("_", " "), value if pairs is None else ", ".join(f"{name} {each}" for name, each in pairs)
+
+
+def _tally(entries: list[Entry]) -> list[tuple[Kind, int]]:
+    return sorted(Counter(entry.kind for entry in entries).items(), key=lambda pair: pair[0].rank)

@@ -1,0 +1,153 @@
+"""Where a result is wrong, and by how much."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.patches import PathPatch, Rectangle
+from matplotlib.path import Path
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from opassay.data.findings import Finding
+from opassay.report.plots.canvas import (
+    BLUE,
+    GREY,
+    INK,
+    VERMILION,
+    Plot,
+    frame,
+    label,
+    legend,
+    logarithmic,
+    numbers,
+    short,
+)
+from opassay.report.text import number
+
+# Pale blues inside the budget. Beyond it, oranges that darken steadily, so the order holds with no colour at all.
+_HEAT = ("#f1f6fa", "#dcebf5", "#b9d9ee", "#f5b041", "#e68a1a", "#d55e00", "#a63c06", "#6b2206")
+
+
+def plots_of(finding: Finding) -> Iterator[Plot]:
+    evidence = finding.evidence
+    narrow = finding.check == "precision"
+    names = (label(finding.variant.get("dtype", "result"), 12), "fp32") if narrow else ("Result", "the truth")
+    if "heat_map" in evidence:
+        yield partial(_heat_map, evidence["heat_map"])
+    if "ulps" in evidence:
+        yield partial(_ulps, evidence["ulps"])
+    if "scatter" in evidence:
+        yield partial(_scatter, evidence["scatter"], *names)
+    if "cosines" in evidence:
+        yield partial(_cosines, evidence["cosines"], number(evidence.get("target")))
+
+
+def _heat_map(heat: Mapping[str, Any], figure: Figure) -> str:
+    rows, shape = heat["rows"], [int(size) for size in heat["shape"]]
+    down, across = [None, None, *map(int, heat["axes"])][-2:]
+    height, width = (1 if axis is None else shape[axis] for axis in (down, across))
+    axes = frame(figure, top=56)
+    dx, dy = width / len(rows[0]), height / len(rows)
+    boxes: dict[str, list[Path]] = {}
+    for y, row in enumerate(rows):
+        x = 0
+        for symbol, run in groupby(row):
+            end = x + len(list(run))
+            corners = np.array([(x, y), (end, y), (end, y + 1), (x, y + 1), (x, y)])
+            boxes.setdefault(symbol, []).append(Path(corners * (dx, dy) - 0.5, closed=True))
+            x = end
+    for symbol, paths in boxes.items():  # One path a colour is far smaller than one a cell.
+        colour = "black" if symbol == "x" else _HEAT[int(symbol)]
+        axes.add_artist(PathPatch(Path.make_compound_path(*paths), color=colour, linewidth=0.4))
+    axes.set(xlim=(-0.5, width - 0.5), ylim=(height - 0.5, -0.5))
+    for ruler, axis, of in ((axes.xaxis, across, f" of {label(shape, 30)}"), (axes.yaxis, down, "")):
+        ruler.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
+        ruler.set_major_formatter(FuncFormatter(lambda value, _: short(value)))
+        ruler.set_label_text(f"axis {axis}{of}")
+        ruler.set_visible(axis is not None)
+    _colour_bar(figure, [short(edge) for edge in numbers(heat["edges"])], "x" in boxes)
+    return "Error over budget"
+
+
+def _colour_bar(figure: Figure, edges: list[str], nonfinite: bool) -> None:
+    left, step, y = 0.165, 0.078, 0.865
+    for i, colour in enumerate(_HEAT):
+        figure.add_artist(Rectangle((left + i * step, y), step, 0.035, color=colour, linewidth=0))
+    for i, edge in enumerate(edges, 1):
+        weight = "bold" if edge == "1" else "normal"
+        figure.text(left + i * step, y - 0.052, edge, ha="center", size=10, color=INK, weight=weight)
+    if nonfinite:
+        figure.add_artist(Rectangle((0.86, y), step, 0.035, color="black", linewidth=0))
+        figure.text(0.9, y - 0.052, "NaN, inf", ha="center", size=10)
+
+
+def _ulps(ulps: Mapping[str, Any], figure: Figure) -> str:
+    counts, over = numbers(ulps["counts"]), numbers(ulps["over"])
+    axes = frame(figure)
+    logarithmic(axes, "y")
+    # Side by side: on a logarithmic axis, stacked bars would hide the smaller.
+    for heights, shift, colour, name in ((counts - over, 0, BLUE, "in budget"), (over, 0.42, VERMILION, "over")):
+        if heights.any():
+            left = np.flatnonzero(heights) - 0.92 + shift
+            edges = np.stack([left, left + 0.42], 1).ravel()
+            steps = np.stack([heights[heights != 0], np.zeros(len(left))], 1).ravel()[:-1]
+            axes.stairs(np.maximum(steps, 0.5), edges, baseline=0.5, fill=True, color=colour, label=name)
+    right = max(len(counts) - 1.0, 3.0)
+    if (honest := number(ulps.get("honest"))) > 0:
+        place = float(np.clip(np.log2(honest) + 1, -0.97, 26))
+        axes.axvline(place, color=INK, linestyle=":", linewidth=1.2, label="honest RMS")
+        right = max(right, place + 1)
+    axes.set(xlim=(-1.05, right), ylim=(0.5, max(counts.max(initial=0) * 2, 20)), ylabel="elements")
+    ticks = range(1, int(right) + 1, max(1, int(np.ceil(right / 6))))
+    axes.set_xticks(ticks, [_power_of_two(tick - 1) for tick in ticks])
+    nonfinite = f"; {int(ulps['nonfinite']):,} NaN or inf not shown" if ulps.get("nonfinite") else ""
+    axes.set_xlabel(f"ulps of {label(ulps['format'], 12)}{nonfinite}")
+    legend(axes)
+    return "Size of the errors"
+
+
+def _power_of_two(power: int) -> str:
+    return f"{2 ** (power % 10)}{['', 'K', 'M'][min(power // 10, 2)]}"
+
+
+def _scatter(points: Mapping[str, Any], ours: str, theirs: str, figure: Figure) -> str:
+    true, got = numbers(points["true"]), numbers(points["got"])
+    worst, finite = np.arange(len(true)) >= len(true) - int(points["worst"]), np.isfinite(true) & np.isfinite(got)
+    axes = frame(figure)
+    axes.axline((0, 0), slope=1, color=GREY, linewidth=0.8, zorder=1)
+    axes.ignore_existing_data_limits = True  # The line's anchor is no data.
+    axes.plot(true[finite & ~worst], got[finite & ~worst], "o", color=BLUE, ms=3, mew=0, alpha=0.7, label="a sample")
+    if (finite & worst).any():
+        axes.plot(true[finite & worst], got[finite & worst], "x", color=VERMILION, ms=5, mew=1.3, label="the worst")
+    if len(lost := true[np.isfinite(true) & ~finite]):
+        edge = axes.get_xaxis_transform()
+        axes.plot(lost, np.ones(len(lost)), "^", color="black", ms=5, transform=edge, clip_on=False, label="NaN, inf")
+    for ruler, name in ((axes.xaxis, theirs), (axes.yaxis, ours.lower())):
+        ruler.set_major_locator(MaxNLocator(4))
+        ruler.set_major_formatter(FuncFormatter(lambda value, _: short(value)))
+        ruler.set_label_text(name)
+    legend(axes)
+    return f"{ours} against {theirs}"
+
+
+def _cosines(cosines: Mapping[str, Any], target: float, figure: Figure) -> str:
+    lowest, rows = numbers(cosines["lowest"]), int(cosines["rows"])
+    # Cosines crowd under 1, so the axis counts nines. fp32 has no more than seven.
+    gaps, places = np.maximum(1 - lowest, 1e-7), np.arange(len(lowest)) * rows // len(lowest)
+    axes = frame(figure, left=74)
+    logarithmic(axes, "y")
+    below = lowest < target
+    axes.plot(places[~below], gaps[~below], "o", color=BLUE, ms=3.5, mew=0, label="good enough")
+    axes.plot(places[below], gaps[below], "x", color=VERMILION, ms=5, mew=1.3, label="below")
+    bar = max(1 - target, 1e-7)
+    axes.axhline(bar, color=INK, linestyle=":", linewidth=1.2, label=f"target {target:g}")
+    low, high = np.floor(np.log10(min(gaps.min(), bar / 2))), np.ceil(np.log10(max(gaps.max(), bar * 2)))
+    ticks = 10.0 ** np.arange(low, min(high, 0) + 1)
+    axes.set_yticks(ticks, [f"{1 - tick:.7g}" for tick in ticks])
+    axes.set(ylim=(min(10**high, 2) * 1.3, 10**low / 1.3), xlabel=f"row ({rows:,} in all)")
+    axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
+    legend(axes)
+    return "Cosine against fp32"

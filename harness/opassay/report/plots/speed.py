@@ -1,0 +1,116 @@
+"""Speed: against the baseline, against the machine, and over time."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
+
+from opassay.data.speed import THRESHOLD, duration, limits
+from opassay.report.digest import Entry
+from opassay.report.plots.canvas import (
+    BLUE,
+    GREY,
+    INK,
+    ORANGE,
+    PALE,
+    VERMILION,
+    frame,
+    legend,
+    logarithmic,
+    numbers,
+)
+from opassay.report.rates import Ratio
+from opassay.report.text import clip, number, printable
+
+_LOOKS = {"slower": (VERMILION, ">"), "faster": (BLUE, "<"), "inconclusive": (ORANGE, "D")}
+# More would be one blot.
+_DOTS, _STEPS_NAMED = 500, 3
+
+
+def ratios(title: str, named: Sequence[tuple[Entry, Ratio]], part: slice, figure: Figure) -> str:
+    """Draws `part` of them, on the scale of all."""
+    middles = [ratio.value for _, ratio in named]
+    bands = [limits(entry.rates.threshold if entry.rates else THRESHOLD) for entry, _ in named]
+    # An interval with no end runs off the plot, and does not set its scale.
+    ends = [(ratio.low, ratio.high) for _, ratio in named if 0 < ratio.low <= ratio.high < math.inf]
+    spread = [*middles, *np.clip(np.ravel(ends), min(middles) / 1.5, max(middles) * 1.5), *np.ravel(bands)]
+    margin = (max(spread) / min(spread)) ** (1 / 12)
+    low, high = min(spread) / margin, max(spread) * margin
+    rows = list(zip(named, bands, strict=True))[part]
+    axes = frame(figure, 70 + 36 * len(rows), left=16, top=26)
+    for y, ((entry, ratio), band) in enumerate(rows):
+        colour, marker = _LOOKS.get(ratio.verdict, (GREY, "o"))
+        axes.fill_between(band, y - 0.17, y + 0.17, color=PALE, linewidth=0)
+        axes.plot([1, 1], [y - 0.17, y + 0.17], color=INK, linewidth=0.8)
+        axes.plot(np.clip([ratio.low, ratio.high], low, high), [y, y], color=colour, linewidth=2)
+        axes.plot(ratio.value, y, marker, color=colour, ms=6)
+        axes.text(low, y - 0.3, clip(printable(entry.test), 48), size=10)
+        axes.text(high, y - 0.3, f"{ratio.value:.2f}x", size=10, ha="right", weight="bold")
+    logarithmic(axes, "x")
+    axes.xaxis.set_major_locator(MaxNLocator(5) if high < 8 * low else LogLocator(2, numticks=7))
+    axes.set(xlim=(low, high), ylim=(len(rows) - 0.6, -0.75), yticks=[])
+    axes.set_xlabel("to the right is slower; grey is inside the threshold")
+    axes.spines.left.set_visible(False)
+    return title
+
+
+def place_on_roofline(evidence: Mapping[str, Any]) -> tuple[float, float] | None:
+    """Operations per byte, and TFLOP/s."""
+    flops, moved, speed = (number(evidence.get(key)) for key in ("flops", "bytes", "tflops"))
+    roof = evidence.get("roofline")
+    heights = [number(roof.get(key)) for key in ("gb_per_s", "tflops")] if isinstance(roof, dict) else [math.nan]
+    return (flops / moved, speed) if all(0 < x < math.inf for x in (flops, moved, speed, *heights)) else None
+
+
+def roofline(entries: Sequence[Entry], machine: str, figure: Figure) -> str:
+    """Each entry has a place on it. The roof is the highest that any of them measured."""
+    roofs = [entry.finding.evidence["roofline"] for entry in entries]
+    bandwidth, peak = (np.nanmax(numbers(roof.get(key) for roof in roofs)) for key in ("gb_per_s", "tflops"))
+    places = np.array([place_on_roofline(entry.finding.evidence) for entry in entries[:_DOTS]])
+    slower = np.array([bool(entry.rates and entry.rates.verdict == "slower") for entry in entries[:_DOTS]])
+    ridge = peak * 1e3 / bandwidth
+    axes = frame(figure)
+    logarithmic(axes, "x")
+    logarithmic(axes, "y")
+    across = np.array([min(places[:, 0].min(), ridge) / 4, ridge, max(places[:, 0].max(), ridge) * 4])
+    roof = f"{bandwidth:,.0f} GB/s, {peak:.3g} TFLOP/s"
+    axes.plot(across, np.minimum(across * bandwidth / 1e3, peak), color=INK, linewidth=1.4, label=roof)
+    axes.plot(*places[~slower].T, "o", color=BLUE, ms=5, mew=0, alpha=0.7, label="a test")
+    if slower.any():
+        axes.plot(*places[slower].T, "x", color=VERMILION, ms=6, mew=1.6, label="slower")
+    axes.set(xlabel="operations per byte", ylabel="TFLOP/s", ylim=(min(axes.get_ylim()[0], peak / 100), None))
+    legend(axes)
+    return f"Roofline of {clip(printable(machine), 30)}"
+
+
+def trend(history: Mapping[str, Any], name: str, figure: Figure) -> str:
+    points, changes = history["points"], history.get("changes") or []
+    values = numbers(point["value"] for point in points)
+    axes = frame(figure, 220, left=64)
+    axes.plot(values, ".-" if len(values) < 60 else "-", color=BLUE, linewidth=0.9, ms=5, label="time a call")
+    starts = [0, *sorted(int(change["index"]) for change in changes)]
+    if changes:
+        levels = [np.nanmedian(part) for part in np.split(values, starts[1:])]
+        axes.stairs(levels, np.array([*starts, len(values)]) - 0.5, baseline=None, color=INK, lw=1.4, label="level")
+    for i, change in enumerate(changes):
+        index, ratio = int(change["index"]), number(change["ratio"])
+        axes.axvline(index - 0.5, color=VERMILION, linestyle="--", linewidth=1, label=None if i else "a step began")
+        if len(changes) - i <= _STEPS_NAMED:
+            text, late = f"{ratio - 1:+.0%} by {printable(change['by'])[:8]}", index > len(values) / 2
+            spot = index - 0.5 + len(values) / (-60 if late else 60), 1 - 0.1 * (len(changes) - i) + 0.04
+            axes.text(*spot, text, transform=axes.get_xaxis_transform(), ha="right" if late else "left", size=10)
+    # At least a tenth each way, or the noise of a flat series would look like news.
+    middle, low, high = np.nanmedian(values), np.nanmin(values), np.nanmax(values)
+    axes.set_ylim(min(low - (high - low) / 10, middle * 0.9), max(high + (high - low) / 4, middle * 1.1))
+    axes.xaxis.set_major_locator(MaxNLocator(3, integer=True, min_n_ticks=1))
+    days = {i: printable(point.get("time") or i)[:10] for i, point in enumerate(points)}
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda place, _: days.get(round(place), "")))
+    axes.yaxis.set_major_locator(MaxNLocator(4))
+    drift = number(history.get("drift"))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda seconds, _: duration(seconds) if seconds > 0 else ""))
+    axes.set_xlabel(f"it has drifted by {drift - 1:+.1%}" if drift > 0 else "")
+    legend(axes)
+    return clip(printable(name), 40)
