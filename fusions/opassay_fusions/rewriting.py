@@ -14,7 +14,7 @@ from opassay.data.passes import Account
 from opassay_fusions.analysis.facts import declare, fact, stored
 from opassay_fusions.analysis.structure import inputs_of, name_of
 
-DOMAIN = "opassay"
+DOMAIN, ZHIGH = "opassay", "zhigh"
 # The first with overloaded functions and with metadata on nodes. Opset 23 asks for 11.
 _IR_VERSION = 10
 
@@ -46,8 +46,8 @@ def prepare(model: ir.Model) -> None:
         for value in [x for x in model.graph.inputs if x.is_initializer()]:
             model.graph.inputs.remove(value)
     model.ir_version = max(model.ir_version, _IR_VERSION)
-    if any(function.domain != DOMAIN for function in model.functions.values()):
-        InlinePass(lambda function: function.domain != DOMAIN)(model)
+    if any(function.domain not in (DOMAIN, ZHIGH) for function in model.functions.values()):
+        InlinePass(lambda function: function.domain not in (DOMAIN, ZHIGH))(model)
     for graph in model.graph.subgraphs():
         graph.opset_imports.update(model.opset_imports)
 
@@ -146,7 +146,7 @@ def raise_opset(model: ir.Model, opset: int) -> bool:
         model.functions.update(functions)
     for function in functions.values():
         function.opset_imports[""] = model.opset_imports[""]
-        model.opset_imports.setdefault(DOMAIN, 1)
+        model.opset_imports.setdefault(function.domain, 1)
     model.ir_version = max(model.ir_version, 11 if opset >= 23 else _IR_VERSION)
     prepare(model)
     return model.opset_imports[""] >= opset

@@ -32,11 +32,12 @@ def fact(value: ir.Value) -> Fact:
         if _KEY in current.meta:
             waiting.pop()
         elif node is None or (node.op_type == "Constant" and not node.domain):
-            current.meta[_KEY] = _given(current)
+            current.meta[_KEY] = given(current)
         elif missing := [x for x in node.inputs if x is not None and _KEY not in x.meta]:
             waiting += missing
         else:
-            for output, found in zip(node.outputs, _inferred(node), strict=True):
+            opset = None if node.graph is None else node.graph.opset_imports.get("")
+            for output, found in zip(node.outputs, inferred(node, operands(node), opset), strict=True):
                 output.meta[_KEY] = _completed(found, output)
     return value.meta[_KEY]
 
@@ -71,7 +72,8 @@ def operands(node: ir.Node) -> list[Fact | None]:
     return [None if x is None else fact(x) for x in node.inputs]
 
 
-def _given(value: ir.Value) -> Fact:
+def given(value: ir.Value) -> Fact:
+    """Of an input or a constant."""
     if (tensor := stored(value)) is None:
         return _completed(Fact(), value)
     small = tensor.size <= LARGEST and tensor.dtype != ir.DataType.STRING
@@ -91,20 +93,19 @@ def _declared(size: int | ir.SymbolicDim) -> Size:
     return fresh() if (size.value or "") in _NAMELESS else named(size.value)
 
 
-def _inferred(node: ir.Node) -> Sequence[Fact]:
-    inputs = operands(node)
+def inferred(node: ir.Node, inputs: Sequence[Fact | None], opset: int | None, trusting: bool = True) -> Sequence[Fact]:
+    """With `trusting`, a size that cannot be inferred is taken from what the model declares."""
     if not node.domain and node.op_type in RULES:
         # A rule raises where something that it needs is not known.
         with suppress(ArithmeticError, AttributeError, LookupError, TypeError, ValueError), np.errstate(all="ignore"):
             found = RULES[node.op_type](node, *inputs)
             return found if isinstance(found, list) else [found]
     with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, onnx.defs.SchemaError, ValueError):
-        return _by_onnx(node, inputs)
+        return _by_onnx(node, inputs, opset, trusting)
     return [Fact()] * len(node.outputs)
 
 
-def _by_onnx(node: ir.Node, inputs: Sequence[Fact | None]) -> list[Fact]:
-    opset = None if node.graph is None else node.graph.opset_imports.get("")
+def _by_onnx(node: ir.Node, inputs: Sequence[Fact | None], opset: int | None, trusting: bool) -> list[Fact]:
     attributes = node.attributes.values()
     if node.domain or not opset or any(a.type is ir.AttributeType.GRAPH or a.is_ref() for a in attributes):
         raise ValueError("ONNX cannot infer this node by itself")
@@ -126,7 +127,8 @@ def _by_onnx(node: ir.Node, inputs: Sequence[Fact | None]) -> list[Fact]:
 
     def converted(kind: onnx.TypeProto.Tensor, value: ir.Value) -> Fact:
         dims = kind.shape.dim
-        declared = value.shape if value.shape is not None and len(value.shape) == len(dims) else [-1] * len(dims)
+        usable = trusting and value.shape is not None and len(value.shape) == len(dims)
+        declared: Any = value.shape if usable else [-1] * len(dims)
         shape = tuple(
             dim.dim_value if dim.HasField("dim_value") else sizes.get(dim.dim_param) or _declared(said)
             for dim, said in zip(dims, declared, strict=True)

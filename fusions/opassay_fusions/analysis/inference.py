@@ -1,6 +1,7 @@
 """Shape rules for the operators that carry sizes about, and for the commonest others, for which ONNX's are slow."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -51,6 +52,12 @@ def _broadcasting(node: ir.Node, *inputs: Fact) -> Fact:
     return Fact(inputs[0].dtype, broadcast_shapes(*(x.dims for x in inputs)))
 
 
+@_rule("GreaterOrEqual", "LessOrEqual")
+def _comparison(node: ir.Node, a: Fact, b: Fact) -> Fact:
+    """ONNX has no rule for them before opset 16."""
+    return Fact(ir.DataType.BOOL, broadcast_shapes(a.dims, b.dims))
+
+
 @_rule("Cast", "CastLike")
 def _cast(node: ir.Node, x: Fact, like: Fact | None = None) -> Fact:
     dtype = like.dtype if like else ir.DataType(node.attributes["to"].as_int())
@@ -64,6 +71,26 @@ def _cast(node: ir.Node, x: Fact, like: Fact | None = None) -> Fact:
 def _matmul(node: ir.Node, a: Fact, b: Fact) -> Fact:
     columns = b.dims[-1:] if len(b.dims) > 1 else ()
     return Fact(a.dtype, (*broadcast_shapes(a.dims[:-2], b.dims[:-2]), *a.dims[-2:-1], *columns))
+
+
+@_rule("Conv", "AveragePool", "MaxPool")
+def _windowed(node: ir.Node, x: Fact, weight: Fact | None = None, *_: Fact) -> list[Fact]:
+    get, rank = node.attributes.get_ints, len(x.dims) - 2
+    kernel: Any = weight.dims[2:] if weight else get("kernel_shape")
+    strides, dilations, pads = (
+        get("strides") or [1] * rank,
+        get("dilations") or [1] * rank,
+        get("pads") or [0] * 2 * rank,
+    )
+    mode = node.attributes.get_string("auto_pad", "NOTSET")
+    if node.attributes.get_int("ceil_mode") or len(node.outputs) > 1:
+        raise ValueError("ONNX knows the rest")
+    sizes = []
+    for i, size in enumerate(x.dims[2:]):
+        padding = pads[i] + pads[rank + i] if mode == "NOTSET" else 0
+        last = size - 1 if mode.startswith("SAME") else size + padding - (kernel[i] - 1) * dilations[i] - 1
+        sizes.append(divided(last + strides[i], strides[i]))
+    return [Fact(x.dtype, (x.dims[0], weight.dims[0] if weight else x.dims[1], *sizes))]
 
 
 @_rule("Shape")
@@ -134,6 +161,16 @@ def _filled(node: ir.Node, target: Fact) -> Fact:
     fill = node.attributes.get_tensor("value") or ir.tensor(np.zeros(1, np.float32))
     shape: Any = tuple(target.sizes)
     return folded(fill.dtype, shape, lambda: np.full(shape, fill.numpy().item()))
+
+
+@_rule("OneHot")
+def _one_hot(node: ir.Node, indices: Fact, depth: Fact, values: Fact) -> Fact:
+    """TorchScript builds the repeats of a `repeat_interleave` with it."""
+    (count,) = depth.sizes
+    if node.attributes.get_int("axis", -1) not in (-1, len(indices.dims)) or min(indices.sizes) < 0:  # type: ignore
+        raise ValueError("ONNX knows the rest")
+    shape: Any = (*indices.dims, operator.index(count))  # type: ignore[arg-type]
+    return folded(values.dtype, shape, lambda at, pair: pair[(at[..., None] == range(shape[-1])) * 1], indices, values)
 
 
 @_rule("Range")

@@ -1,7 +1,8 @@
 """Sizes that are known only at run time, as polynomials in symbols. Equal polynomials are equal sizes."""
 
+import math
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import cache
 
@@ -61,13 +62,28 @@ def _size(terms: Mapping[Product, int]) -> Size:
 
 
 def fresh(natural: bool = True, meaning: Hashable = None) -> Unknown:
-    return Unknown(frozenset({((Symbol(meaning, natural),), 1)}))
+    return _alone(Symbol(meaning, natural))
 
 
-@cache
+def _alone(symbol: Symbol) -> Unknown:
+    return Unknown(frozenset({((symbol,), 1)}))
+
+
 def named(meaning: Hashable, natural: bool = True) -> Unknown:
     """The same size wherever the meaning is the same."""
-    return fresh(natural, meaning)
+    return _named(natural, meaning)
+
+
+_named = cache(fresh)
+
+
+def symbols_of(size: Size) -> list[Unknown]:
+    return [_alone(symbol) for product in _terms(size) for symbol in product]
+
+
+def substituted(size: Size, value_of: Callable[[Unknown], Size]) -> Size:
+    terms = _terms(size).items()
+    return sum(math.prod((value_of(_alone(symbol)) for symbol in product), start=factor) for product, factor in terms)
 
 
 def meaning_of(size: Size) -> Hashable:

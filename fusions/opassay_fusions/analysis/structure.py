@@ -94,3 +94,8 @@ def outside_use(values: Iterable[ir.Value], root: ir.Node) -> str | None:
             if user not in inside and (user.op_type, position) not in (("Shape", 0), ("CastLike", 1)):
                 return f"'{value.name}' is also used by '{name_of(user)}'"
     return None
+
+
+def graphs_in(node: ir.Node) -> list[ir.Graph]:
+    """The branches of an If, or the body of a loop."""
+    return [a.as_graph() for a in node.attributes.values() if a.type is ir.AttributeType.GRAPH and not a.is_ref()]

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from opassay.data.model_file import KEEP_FP32
 from opassay.data.passes import Account, Pass
 from opassay_fusions.analysis.facts import fact
-from opassay_fusions.analysis.structure import inputs_of, name_of
+from opassay_fusions.analysis.structure import graphs_in, inputs_of, name_of
 from opassay_fusions.rewriting import nodes_of, prepare
 
 _PATTERN = "computed tables"
@@ -32,7 +32,7 @@ def _run(model: ir.Model) -> Account:
             node.metadata_props[KEEP_FP32] = "rope-tables-fp32"
             marked.add(node)
             waiting += inputs_of(node)[: 1 if node.op_type == "CastLike" else None]  # It reads only a type.
-            for branch in (a.as_graph() for a in node.attributes.values() if a.type is ir.AttributeType.GRAPH):
+            for branch in graphs_in(node):
                 waiting.extend(branch.outputs)
             if node.op_type in ("Cos", "Sin") and fact(node.outputs[0]).dtype in (
                 ir.DataType.FLOAT16,

@@ -11,12 +11,14 @@ from opassay.data.errors import UsageError
 
 @click.command(short_help="Judge a backend on an ONNX model, or a rewritten model against its original.")
 @click.argument("model", type=click.Path(path_type=Path))
-@click.option("--backend", metavar="NAME", help="onnxruntime (the default where installed), openvino or torch.")
+@click.option(
+    "--backend", metavar="NAME", help="onnxruntime (the default where installed), openvino, torch or nnpa-sim."
+)
 @click.option("--provider", metavar="NAME", help="An execution provider or device, such as CUDA (default CPU).")
 @click.option(
     "--dtype",
-    type=click.Choice(["fp32", "fp16", "bf16"]),
-    help="Run in this precision (default: the model's own). fp16 and bf16 add the precision verdict.",
+    type=click.Choice(["fp32", "fp16", "bf16", "dlfloat16"]),
+    help="Run in this precision (default: the model's own). Any but fp32 adds the precision verdict.",
 )
 @input_options
 @click.option("--against", type=click.Path(path_type=Path), metavar="ORIGINAL", help="Take the truth from this model.")
@@ -25,7 +27,7 @@ from opassay.data.errors import UsageError
     "--min-cosine",
     type=Between(-1, 1),
     metavar="X",
-    help="The precision target (default 0.999 for fp16, 0.99 for bf16).",
+    help="The precision target (default 0.999 for fp16 and dlfloat16, 0.99 for bf16).",
 )
 @judging_options
 def check(
@@ -44,6 +46,7 @@ def check(
     seed: int,
 ) -> None:
     """Judge a backend's outputs on MODEL against the float64 truth, within a derived budget."""
+    from opassay.data.known import mark_known
     from opassay.data.run_file import prepare_folder
     from opassay.report.terminal import Terminal
     from opassay.runners.backends import Backend, default_backend
@@ -54,6 +57,7 @@ def check(
         if not any(Path(outputs[0]).glob("**/input_0.pb")):
             raise UsageError("Stored outputs can be judged only with the inputs that produced them. Add --inputs.")
         inputs = outputs[:1]
+    mark_known([])  # A bad list of known failures is reported before the work.
     with ExitStack() as stack:
         terminal = stack.enter_context(closing(Terminal()))
         terminal.progress("reading the model", None)
@@ -85,5 +89,5 @@ def check(
         from opassay.engine.model_job import check_model
 
         findings = check_model(request, runner, terminal.progress)
-        terminal.show(findings)
+        terminal.show(mark_known(findings))
         finish(findings, terminal, findings[0].variant["device"], out, strict)

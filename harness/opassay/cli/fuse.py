@@ -16,7 +16,8 @@ from opassay.cli.judging import finish, input_options, judging_options, replay_o
 @click.option(
     "--passes",
     metavar="A,B",
-    help="Default: glu, rope, shape-chains and rope-tables-fp32. Also activation-scaling[:factor=64].",
+    help="Default: glu, rope, shape-chains and rope-tables-fp32. Also activation-scaling[:factor=64], "
+    "onnx-to-zhigh[:z=16][:analysis=1] and zhigh-to-onnx[:inputs=1].",
 )
 @click.option("--backend", metavar="NAME", help="What runs the result for its check (default onnxruntime, or torch).")
 @input_options
@@ -37,10 +38,12 @@ def fuse(
 
     Nothing is written if that check fails.
     """
+    from opassay.data.known import mark_known
     from opassay.data.run_file import prepare_folder
     from opassay.report.terminal import Terminal
     from opassay.runners.backends import Backend, default_backend
 
+    mark_known([])  # A bad list of known failures is reported before the work.
     with ExitStack() as stack:
         terminal = stack.enter_context(closing(Terminal()))
         terminal.progress("reading the model", None)
@@ -61,6 +64,6 @@ def fuse(
         replay = replay_of(click.get_current_context())
         request = Request(case_name(model), original, iterations, replay, seed=seed, guessed=not inputs, notes=notes)
         findings, written = fuse_job.fuse(request, chosen, output, runner, strict, terminal.progress)
-        terminal.show(findings)
+        terminal.show(mark_known(findings))
         terminal.say(f"Wrote {output}." if written else f"Did not write {output}.")
         finish(findings, terminal, "cpu", out, strict)

@@ -4,6 +4,7 @@ import pkgutil
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
@@ -11,6 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from opassay.data.errors import UsageError
+from opassay.data.model_file import Model, graphs_of
 from opassay.data.plugins import entry_points
 
 
@@ -37,6 +39,10 @@ class Pass:
     by_default: bool = True
     options: Mapping[str, float] = field(default_factory=dict)
     """The keyword arguments of `run`, with their defaults."""
+    backend: str | None = None
+    """For a pass that places nodes on a device: the backend that runs them as the device would."""
+    summarise: Callable[[ir.Model, Mapping[str, Sequence[int]]], Mapping[str, Any]] | None = None
+    """Takes the result and the shapes of its inputs, and gives more evidence, `notes` included."""
 
     @property
     def __name__(self) -> str:
@@ -54,6 +60,22 @@ class Pass:
             return ir.to_proto(graph), account
         copy.CopyFrom(model)
         return copy, account
+
+
+def opened(original: Model) -> ir.Model:
+    """Weights in other files are read when they are needed, and by our reader, which follows links."""
+    proto = onnx.ModelProto()
+    proto.CopyFrom(original.proto)
+    for attribute in (a for graph in graphs_of(proto.graph) for node in graph.node for a in node.attribute):
+        if attribute.t.data_location == onnx.TensorProto.EXTERNAL:
+            attribute.t.CopyFrom(onnx.numpy_helper.from_array(original.array(attribute.t)))
+    stored = {tensor.name: tensor for graph in graphs_of(original.proto.graph) for tensor in graph.initializer}
+    model = ir.from_proto(proto)
+    for value in (value for graph in model.graphs() for value in graph.initializers.values()):
+        if isinstance(tensor := value.const_value, ir.ExternalTensor):
+            read = partial(lambda name: ir.tensor(original.array(stored[name])), value.name)
+            value.const_value = ir.LazyTensor(read, tensor.dtype, tensor.shape, name=value.name)
+    return model
 
 
 def registered() -> dict[str, Pass]:

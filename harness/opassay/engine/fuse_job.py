@@ -3,26 +3,24 @@
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import onnx
 import onnx_ir as ir
 
 from opassay.data.errors import UsageError
 from opassay.data.findings import Finding, Status, exit_code
-from opassay.data.model_file import Model, external_files, graphs_of, invalidity, load_model
-from opassay.data.passes import Account, Pass
+from opassay.data.model_file import Model, external_files, invalidity, load_model
+from opassay.data.passes import Account, Pass, opened
 from opassay.engine.model_job import check_model
 from opassay.engine.request import Request
 from opassay.oracle.graph.interpreter import UnknownOperator
 from opassay.oracle.graph.node import domain_of
 from opassay.oracle.graph.truth import Progress
-from opassay.runners.backends import Backend
+from opassay.runners.backends import Backend, default_backend
 
 # Distinct reasons that are shown. run.json has every refusal.
 _SHOWN = 20
@@ -51,21 +49,31 @@ def fuse(
     original = request.model
     if problem := invalidity(original, unsorted=True):
         raise UsageError(f"'{original.path}' is not valid ONNX: {problem}. Export it again.")
-    model, findings = _opened(original), []
+    model, findings = opened(original), []
+    devices: dict[str, None] = {}
     for each, options in passes:
         progress(f"applying {each.name}", None)
         started = time.perf_counter()
         account = each.run(model, **options)
-        findings.append(_finding(request.case, each.name, account, time.perf_counter() - started))
+        seconds = time.perf_counter() - started
+        more = (
+            each.summarise(model, {name: x.shape for name, x in request.iterations[0].items()})
+            if each.summarise
+            else {}
+        )
+        findings.append(_finding(request.case, each.name, account, {"seconds": seconds, **more}))
+        if each.backend and account.fired:
+            devices[each.backend] = None
     if not any(finding.evidence["fired"] for finding in findings):
-        model = _opened(original)  # A pass may tidy a model in which it then finds nothing.
+        model = opened(original)  # A pass may tidy a model in which it then finds nothing.
     try:
         # Beside the target, so that moving it into place is atomic.
         with tempfile.TemporaryDirectory(prefix=".opassay-", dir=target.parent) as folder:
             draft = Path(folder) / target.name
             weights = _weights_of(draft).name if external_files(original) else None
             ir.save(model, draft, format="protobuf", external_data=weights)
-            findings.append(_checked(replace(request, model=load_model(draft), original=original), backend, progress))
+            result = replace(request, model=load_model(draft), original=original)
+            findings += _all_checked(result, backend, list(devices), progress)
             if written := not exit_code(findings, strict):
                 if _weights_of(draft).exists():
                     _weights_of(draft).replace(_weights_of(target))
@@ -79,23 +87,7 @@ def _weights_of(path: Path) -> Path:
     return path.with_name(f"{path.name}.data")
 
 
-def _opened(original: Model) -> ir.Model:
-    """Weights in other files are read when they are needed, and by our reader, which follows links."""
-    proto = onnx.ModelProto()
-    proto.CopyFrom(original.proto)
-    for attribute in (a for graph in graphs_of(proto.graph) for node in graph.node for a in node.attribute):
-        if attribute.t.data_location == onnx.TensorProto.EXTERNAL:
-            attribute.t.CopyFrom(onnx.numpy_helper.from_array(original.array(attribute.t)))
-    stored = {tensor.name: tensor for graph in graphs_of(original.proto.graph) for tensor in graph.initializer}
-    model = ir.from_proto(proto)
-    for value in (value for graph in model.graphs() for value in graph.initializers.values()):
-        if isinstance(tensor := value.const_value, ir.ExternalTensor):
-            read = partial(lambda name: ir.tensor(original.array(stored[name])), value.name)
-            value.const_value = ir.LazyTensor(read, tensor.dtype, tensor.shape, name=value.name)
-    return model
-
-
-def _finding(case: str, name: str, account: Account, seconds: float) -> Finding:
+def _finding(case: str, name: str, account: Account, more: Mapping[str, Any]) -> Finding:
     count, refused = account.fired.total(), len(account.refused)
     patterns = "; ".join(
         f"{times} {pattern}" if len(account.fired) > 1 else pattern for pattern, times in account.fired.items()
@@ -111,9 +103,25 @@ def _finding(case: str, name: str, account: Account, seconds: float) -> Finding:
     ]
     notes[_SHOWN:] = [f"{len(notes) - _SHOWN} more reasons are in run.json (--out)"] * (len(notes) > _SHOWN)
     evidence = {"pass": name, "fired": count, "patterns": dict(account.fired), "refused": account.refused}
-    return Finding(
-        case, {"pass": name}, "structure", Status.PASS, message, evidence | {"seconds": seconds, "notes": notes}
-    )
+    evidence |= {**more, "notes": [*more.get("notes", []), *notes]}
+    return Finding(case, {"pass": name}, "structure", Status.PASS, message, evidence)
+
+
+def _all_checked(request: Request, backend: Backend, devices: Sequence[str], progress: Progress) -> list[Finding]:
+    """A placed model is judged twice: by what it means, at the model's own precision, and on its device."""
+    with ExitStack() as stack:
+
+        def started(name: str) -> Backend:
+            return backend if name == backend.name else stack.enter_context(closing(Backend(name, backend.timeout)))
+
+        plain, *others = map(started, [default_backend() if backend.name in devices else backend.name, *devices])
+        findings = [_checked(request, plain, progress)]
+        # No other backend stands in for these. On the original they would apply the same passes, faults and all.
+        for device in others if findings[0].evidence.get("fault") != "invalid" else ():
+            accuracy, *precision = check_model(request, device, progress)
+            accuracy.evidence["notes"] += [finding.message for finding in precision]
+            findings.append(accuracy)
+    return findings
 
 
 def _checked(request: Request, backend: Backend, progress: Progress) -> Finding:
