@@ -15,16 +15,18 @@ from opassay.data.binding import are_floats
 from opassay.data.errors import NoTruth, UsageError, brief
 from opassay.data.findings import Status
 from opassay.data.model_file import Model, graphs_of, invalidity, load_model
+from opassay.data.regions import Region, carried_over
 from opassay.data.shapes import resolve_shapes
 from opassay.oracle.graph.emulation import Rounding, emulate
 from opassay.oracle.graph.functions import local_function
 from opassay.oracle.graph.inputs import generate
 from opassay.oracle.graph.interpreter import Coverage
+from opassay.oracle.graph.narrowing import own_format
 from opassay.oracle.graph.node import domain_of, schema_of
 from opassay.oracle.graph.truth import graph_oracle
 from opassay.runners.backends import Backend, NotInstalled
 from opassay.runners.child import Breakdown
-from opassay.runners.protocol import Build, Refusal
+from opassay.runners.protocol import Build, Refusal, Rejection, Runner
 
 Feeds = dict[str, np.ndarray]
 
@@ -48,6 +50,8 @@ class Judge:
     """For a result that has a vendor's operators."""
     scales: Sequence[float] = (1.0,)
     """Of the float inputs."""
+    device: Callable[[Build], Runner] | None = None
+    """For a pass that places nodes: the result must also hold on this backend, which runs in this process."""
 
     def runs(self, proto: ModelProto, feeds: Feeds) -> bool:
         """Whether a model gives outputs of the shapes that it declares."""
@@ -87,14 +91,32 @@ class Judge:
                 message = f"The result gives '{spec.name}' as {outputs[spec.name].dtype}, and not as {spec.dtype}."
                 return Answer(Status.FAIL, message, {"fault": "dtype"})
         try:
-            answer = check_accuracy(
-                outputs, original.outputs, graph_oracle(original, feeds, Coverage(), seed=self.seed)
-            )
+            answer = self._accuracy(outputs, original, feeds)
+            if self.device and answer.status is not Status.FAIL:
+                return self._on_device(self.device, original, rewritten, feeds)
         except NoTruth as error:
             return Answer(Status.INCONCLUSIVE, str(error), {})
         return (
             replace(answer, message=f"The result differs. {answer.message}") if answer.status is Status.FAIL else answer
         )
+
+    def _accuracy(self, outputs: Feeds, original: Model, feeds: Feeds, region: Region | None = None) -> Answer:
+        oracle = graph_oracle(original, feeds, Coverage(), seed=self.seed, region=region)
+        return check_accuracy(outputs, original.outputs, oracle)
+
+    def _on_device(self, device: Callable[[Build], Runner], original: Model, rewritten: Model, feeds: Feeds) -> Answer:
+        try:
+            runner = device(Build(rewritten.path, own_format(rewritten).name, None))
+            arrays = runner.run({spec.name: feeds[spec.name] for spec in rewritten.inputs})
+        except (Refusal, Rejection) as error:
+            return Answer(Status.FAIL, f"The device rejects the result: {brief(error)}.", {"fault": "rejected"})
+        outputs = {spec.name: array for spec, array in zip(rewritten.outputs, arrays, strict=True)}
+        region = runner.placement().region
+        answer = self._accuracy(
+            outputs, original, feeds, region and carried_over(region, rewritten.proto, original.proto)
+        )
+        differs = f"The result differs on the device. {answer.message}"
+        return replace(answer, message=differs) if answer.status is Status.FAIL else answer
 
     def _outputs(self, model: Model, feeds: Feeds) -> Feeds:
         opsets = {domain_of(entry): entry.version for entry in model.proto.opset_import}

@@ -104,6 +104,17 @@ def check_rebuilds(builds: Sequence[Callable[[Built | None], Built]], repeats: A
     return Answer(Status.PASS, f"{f'{repeats.message} ' if repeats else ''}{count} rebuilds {outcome}.", evidence)
 
 
+def check_placement_stability(here: Sequence[Built], elsewhere: Built) -> Answer | None:
+    """A failure if a pass made different models of one, in this process or in one with another hash order."""
+    if len(set(here)) > 1 and len({built.inputs for built in here}) == 1:
+        message = f"The pass places one model in {len(set(here))} different ways in {len(here)} runs"
+    elif elsewhere != here[0] and elsewhere.inputs == here[0].inputs:
+        message = "The pass places one model differently in a process with another hash order"
+    else:
+        return None
+    return Answer(Status.FAIL, f"{message}, so the result varies from one compile to the next.", {"fault": "placement"})
+
+
 def _broke_down(error: Breakdown | Refusal) -> Fault:
     if isinstance(error, Breakdown):
         return Fault(f"The process {error}.", {"fault": error.kind, "log": error.log})

@@ -29,6 +29,10 @@ from opassay.data.errors import UsageError
     metavar="X",
     help="The precision target (default 0.999 for fp16 and dlfloat16, 0.99 for bf16).",
 )
+@click.option("--repeats", type=click.IntRange(0), metavar="N", help="Also run N times, and compare the bits.")
+@click.option(
+    "--rebuilds", type=click.IntRange(0, 100), metavar="N", help="Also build in N fresh processes, and compare them."
+)
 @judging_options
 def check(
     model: Path,
@@ -40,6 +44,8 @@ def check(
     against: Path | None,
     outputs: tuple[str, ...],
     min_cosine: float | None,
+    repeats: int | None,
+    rebuilds: int | None,
     out: Path | None,
     strict: bool,
     timeout: float,
@@ -50,9 +56,12 @@ def check(
     from opassay.data.run_file import prepare_folder
     from opassay.report.terminal import Terminal
     from opassay.runners.backends import Backend, default_backend
+    from opassay.runners.recompiling import rebuilders
 
     if outputs and (backend or provider):
         raise UsageError("--outputs are judged in place of a backend's. Leave out --backend and --provider.")
+    if outputs and (repeats or rebuilds):
+        raise UsageError("Stored --outputs cannot be made again. Leave out --repeats and --rebuilds.")
     if outputs and not inputs:
         if not any(Path(outputs[0]).glob("**/input_0.pb")):
             raise UsageError("Stored outputs can be judged only with the inputs that produced them. Add --inputs.")
@@ -71,6 +80,9 @@ def check(
         stored = gather_outputs(original or subject, outputs, len(iterations), notes) if outputs else {}
         if out:
             prepare_folder(out)
+        fresh = (
+            [stack.enter_context(closing(child)) for child in rebuilders(runner, rebuilds or 0, seed)] if runner else []
+        )
         request = Request(
             case_name(model),
             subject,
@@ -84,6 +96,8 @@ def check(
             seed,
             not inputs,
             notes,
+            repeats or 0,
+            fresh,
         )
         terminal.progress("starting torch", None)
         from opassay.engine.model_job import check_model

@@ -13,6 +13,7 @@ from opassay.data.cases import FusionCase, GraphCase
 from opassay.data.errors import UsageError, brief
 from opassay.data.findings import Finding
 from opassay.data.model_file import Model, load_model
+from opassay.data.plugins import entry_points
 from opassay.engine.collect import Item
 from opassay.engine.model_job import check_model
 from opassay.engine.request import Feeds, Request, gather_inputs
@@ -75,7 +76,7 @@ def check_graph_case(
             settings.replay(item),
             original if len(models) > 1 else None,
             dtype=None if item.dtype == "own" else item.dtype,
-            provider=provider,
+            provider=None if backend.name in entry_points("opassay.simulators") else provider,
             seed=settings.seed,
             notes=notes,
             repeats=settings.repeats,

@@ -1,6 +1,6 @@
 """Builds a model anew before every run. Running one build again cannot show that its compiler varies."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -8,6 +8,12 @@ from opassay.runners import host
 from opassay.runners.backends import Backend
 from opassay.runners.child import Child
 from opassay.runners.protocol import Build
+
+
+def rebuilders(backend: Backend, count: int, seed: int) -> Iterator[Child]:
+    """A process for each rebuild, with empty compiler caches and a hash order of its own."""
+    for i in range(count):
+        yield Child(backend.target, {"PYTHONHASHSEED": str((seed + i + 1) % 2**32)}, cold=True)
 
 
 def recompiled(

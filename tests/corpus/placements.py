@@ -1,0 +1,59 @@
+"""Ways to place a model on NNPA, and to judge the simulator without a process of its own."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from opassay.data.passes import chosen_passes
+from opassay_fusions.nnpa.simulator import Simulator
+from opassay_fusions.nnpa.summary import summarise
+from tests.corpus.fusions import HERE
+from tests.corpus.graphs import check
+
+ROBERTA = HERE / "models/roberta/model.onnx"
+BOTH = "onnx-to-zhigh,zhigh-to-onnx"
+
+
+class InProcess:
+    """As much of a `Backend` as the accuracy and precision checks need."""
+
+    name = "nnpa-sim"
+
+    def execute(self, build, iterations):
+        runner = Simulator(build)
+        return [runner.run(feeds) for feeds in iterations], runner.placement()
+
+
+def placed(model, passes=BOTH):
+    for each, options in chosen_passes(passes):
+        model = each(model, **options)
+    return model
+
+
+def summary(model, **shapes):
+    return summarise(ir.from_proto(model), shapes)
+
+
+def on_device(model):
+    """The names of the user's nodes that run there."""
+    return [entry["node"] for entry in summary(model)["placement"] if entry["device"] == "nnpa"]
+
+
+def reason(model, node):
+    return next(entry["reason"] for entry in summary(model)["placement"] if entry["node"] == node)
+
+
+def judged(model, folder, inputs=None, against=None, **options):
+    paths = [folder / "model.onnx", against and folder / "original.onnx"]
+    for proto, path in zip((model, against), paths, strict=True):
+        if path:
+            onnx.save(proto, path)
+    return check(paths[0], InProcess(), inputs, paths[1], **options)
+
+
+def tokens(batch, length):
+    """The last row is padded."""
+    ids = np.random.default_rng(length).integers(3, 128, (batch, length))
+    mask = np.ones_like(ids)
+    mask[-1, length - length // 4 :] = 0
+    return {"input_ids": np.where(mask, ids, 1), "attention_mask": mask}
