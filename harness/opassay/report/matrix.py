@@ -1,12 +1,15 @@
 """The findings by case, and the matrix of case by backend and dtype."""
 
+import math
 from dataclasses import dataclass
 from itertools import groupby
 
 from opassay.report.digest import Digest, Entry
 
 # Beyond these a matrix is no longer taken in at a glance, and takes a browser seconds to lay out.
-_ROWS, _COLUMNS = 1000, 24
+_ROWS, _COLUMNS = 300, 24
+# A browser takes far longer over a <details> than over the lines folded in it.
+_FOLDS = 400
 _WIDEST_FIRST = ("fp64", "fp32", "bf16", "fp16")
 
 Column = tuple[str, str]
@@ -43,6 +46,12 @@ def groups_of(digest: Digest) -> list[Group]:
         words = [variant.get("candidate"), variant.get("pass"), entry.platform if len(digest.platforms) > 1 else None]
         groups.setdefault((entry.finding.case, ", ".join(filter(None, words))), []).append(entry)
     return [Group(*key, entries) for key, entries in groups.items()]
+
+
+def folds_of(groups: list[Group]) -> list[list[tuple[int, Group]]]:
+    """For the list of all findings: a fold for each group, or for several where they are many. Each has its row."""
+    rows, size = list(enumerate(groups)), math.ceil(len(groups) / _FOLDS)
+    return [rows[i : i + size] for i in range(0, len(rows), size)]
 
 
 def matrix_of(groups: list[Group]) -> Matrix:

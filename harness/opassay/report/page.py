@@ -19,14 +19,14 @@ from opassay.data.findings import Finding, Status, explanation
 from opassay.data.speed import duration
 from opassay.report.digest import Digest, Entry, Kind, Level, varied
 from opassay.report.gallery import draw
-from opassay.report.matrix import groups_of, matrix_of
+from opassay.report.matrix import folds_of, groups_of, matrix_of
 from opassay.report.rates import ratio_in
 from opassay.report.text import clip, counted, number, printable
 
 # The failures that get a card, and the rows of the table of rates. The list of all findings has the rest.
 _CARDS, _RATES = 200, 300
 # The bytes that the lines of that list share, so that 10,000 findings stay under 10 MB.
-_LIST_TEXT = 4_000_000
+_LIST_TEXT = 5_000_000
 _LONGEST, _LOG_LINES = 4000, 40
 _COMMANDS = ("replay", "reproduce")
 
@@ -77,6 +77,7 @@ def render(digest: Digest, plots: int) -> str:
         more_failures=len(troubles) - len(failures),
         carded=set(failures),
         groups=groups,
+        folds=folds_of(groups),
         matrix=matrix_of(groups),
         timed=[entry for entry in digest.entries if entry.rates],
         most_rates=_RATES,
@@ -113,11 +114,14 @@ def _facts(finding: Finding) -> Iterator[tuple[str, str, list[str]]]:
             yield "folded", name, str(evidence[name]).splitlines()[-_LOG_LINES:]
 
 
-def _brief(entry: Entry, room: int) -> list[str]:
-    """The lines that fit in `room` bytes once they are escaped. The first always stays, though cut."""
+def _brief(title: str, entry: Entry, room: int) -> list[str]:
+    """A heading, and the lines that fit with it in `room` bytes. The sentence always stays, though cut."""
     first, *rest = explanation(entry.finding)
-    lines = [clip(first, room * len(first) // max(_size(first), 1))]
-    room -= _size(lines[0])
+    lines = []
+    for text, share in ((f"{title} {entry.finding.check}", 2), (first, 1)):
+        size = _size(text)
+        lines.append(text if size <= room // share else clip(text, max(room, 0) // share * len(text) // max(size, 1)))
+        room -= min(size, room // share)
     for line in sorted(rest, key=lambda line: not line.startswith(_COMMANDS)):
         if (size := _size(line) + len("<br>")) <= room:
             lines.append(line)

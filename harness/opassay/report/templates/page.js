@@ -2,48 +2,44 @@
 "use strict";
 const $ = (selector) => document.querySelector(selector);
 const all = (selector, root = document) => [...root.querySelectorAll(selector)];
-const anchorOf = (element) => element.querySelector("a").hash.slice(1);
+const anchorOf = (element) => element.querySelector("a").getAttribute("href").slice(1);
 const FEW = 60; // So few matches are unfolded at once.
 
-// The list of all findings is the index. The matrix has its rows in the same order.
-let groups;
+// The list of all findings is the index, read at the first search.
+let folds;
 function index() {
-  const rows = all(".matrix tbody tr");
-  return all("#findings details").map((details, i) => {
-    const summary = details.firstElementChild;
-    const name = summary.textContent.slice(0, -summary.lastElementChild.textContent.length);
-    const findings = all("p", details).map((line) => {
-      const text = [name, ...[...line.childNodes].map((node) => node.textContent)].join(" ");
+  return all("#findings details").map((details) => {
+    const lines = all("p", details).map((line) => {
+      const text = [...line.childNodes].map((node) => node.textContent).join(" ");
       return { line, text: text.replaceAll("\u00a0", " ").toLowerCase(), anchor: anchorOf(line) };
     });
-    return { details, findings, row: rows[i] };
+    return { details, lines };
   });
 }
 
 function show(element, shown) {
-  if (element && element.hidden === shown) element.hidden = !shown;
+  if (element.hidden === shown) element.hidden = !shown;
 }
 
 function filter() {
-  groups ??= index();
+  folds ??= index();
   const words = $("#search").value.toLowerCase().split(/\s+/).filter(Boolean);
   const kind = $("#kind").value;
   const active = Boolean(words.length || kind);
   const matches = new Set();
-  for (const { details, findings, row } of groups) {
-    const before = matches.size;
-    for (const { line, text, anchor } of findings) {
-      const match = (!kind || line.className === kind) && words.every((word) => text.includes(word));
-      show(line, match);
-      if (match) matches.add(anchor);
+  const rows = new Set();
+  for (const { details, lines } of folds) {
+    const kept = lines.map(({ line, text }) => (!kind || line.className === kind) && words.every((w) => text.includes(w)));
+    show(details, kept.includes(true));
+    for (const [i, { line, anchor }] of details.hidden ? [] : lines.entries()) {
+      show(line, kept[i]);
+      if (!kept[i]) continue;
+      matches.add(anchor);
+      rows.add(Number(line.dataset.row));
     }
-    show(details, matches.size > before);
-    show(row, matches.size > before);
   }
-  for (const { details } of groups) {
-    const open = active && !details.hidden && matches.size <= FEW;
-    if (details.open !== open) details.open = open;
-  }
+  for (const { details } of folds) details.open = active && !details.hidden && matches.size <= FEW;
+  all(".matrix tbody tr").forEach((row, i) => show(row, rows.has(i)));
   for (const card of all("article")) show(card, [card, ...all(".triage", card)].some(({ id }) => matches.has(id)));
   for (const row of all(".rates tbody tr")) show(row, matches.has(anchorOf(row)));
   $("#count").value = active ? `${matches.size.toLocaleString("en")} found` : "";
