@@ -13,9 +13,10 @@ from opassay_fusions.nnpa.summary import summarise
 from opassay_suites.faults import nnpa_passes as faults
 from opassay_suites.graphs import graph, weights
 
-lowering = partial(oa.fusion_case, onnx_to_zhigh, backends=["nnpa-sim"], near_misses=7)
+# The structure check runs every result on the simulator. Naming it as a backend adds precision and stability.
+lowering = partial(oa.fusion_case, onnx_to_zhigh, backends=[], near_misses=7)
 # These count unsticks, of which their faults make as many. So it is the device that gives a fault away.
-refusing = partial(lowering, makes="Unstick", backends=[])
+refusing = partial(lowering, makes="Unstick")
 placing = faults.in_both_passes("placing")
 
 
@@ -84,7 +85,7 @@ def nnpa_recurrent() -> ModelProto:
     return graph("(float[t, n, 4] x) => (float[t, 2, n, 3] y, float[2, 1, n, 3] z)", body, 20, **constants)
 
 
-@lowering(fires=6, inputs=normal(x=(2, 5, 8)))
+@lowering(fires=6, backends=["nnpa-sim"], inputs=normal(x=(2, 5, 8)))
 def nnpa_attention() -> ModelProto:
     """Its heads are split by sizes that it reads at run time, as in an export."""
     body = """p = MatMul(x, w)  lead = Shape<end = 2>(x)  split = Concat<axis = 0>(lead, heads)  h = Reshape(p, split)
@@ -107,7 +108,7 @@ def light_operators() -> ModelProto:
 @oa.fusion_case(
     placing,
     fires=11,
-    backends=["nnpa-sim"],
+    backends=[],
     near_misses=7,
     verify=on_device("m divided shared constant input"),
     faults=[faults.takes_back_div, faults.takes_back_for_a_shared_stick, faults.takes_back_for_a_constant],

@@ -21,10 +21,15 @@ PAIRS = [
     [
         ("planted", {"planted"}),
         (f"({FUSIONS}) and not planted", {"structure", "accuracy", "precision", "stability"}),
+        pytest.param(
+            "nnpa_ and not planted",
+            {"structure", "accuracy", "precision", "stability", "memory"},
+            marks=pytest.mark.nightly,
+        ),
         ("_graph", {"accuracy", "stability"}),
         ("triton", {"accuracy", "precision", "stability", "gradients", "memory", "validation"}),
         (
-            f"not (planted or _graph or triton or {FUSIONS})",
+            f"not (planted or _graph or triton or nnpa_ or {FUSIONS})",
             {"accuracy", "precision", "stability", "gradients", "memory", "validation"},
         ),
     ],

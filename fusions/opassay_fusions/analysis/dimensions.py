@@ -86,7 +86,7 @@ class DimAnalysis:
         """Only the nodes in `certain` are sure to run, so only their demands are true."""
         table.update({value: given(value) for value in graph.initializers.values() if value not in table})
         for node in graph:
-            inputs = [None if x is None else table[x] for x in node.inputs]
+            inputs = [None if x is None else table.get(x, Fact()) for x in node.inputs]
             bound = _bound(node, attributes)
             if function := self._model.functions.get(node.op_identifier()):
                 found = self._call(function, bound, inputs, node in certain)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import reduce
+from typing import Any
 
 import onnx_ir as ir
 
@@ -84,11 +85,13 @@ class Solution:
         return self._known[symbol]
 
     def _rederived(self, symbol: Unknown) -> Size:
-        match meaning_of(symbol):
+        meaning: Any = meaning_of(symbol)
+        match meaning:
             case ("broadcast", frozenset(members)):
                 sizes = set(map(self, members))
                 # Those that another absorbs go first, so that the order of a set cannot matter.
-                return reduce(broadcast, [a for a in sizes if all(a == b or broadcast(b, a) != b for b in sizes)], 1)
+                kept = [a for a in sizes if all(a == b or broadcast(b, a) != b for b in sizes)]
+                return reduce(broadcast, kept) if kept else symbol
             case ("quotient", a, b) if self(b) != 0:
                 return divided(self(a), self(b))
             case ("least", a, b):

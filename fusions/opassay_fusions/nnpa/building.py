@@ -47,7 +47,7 @@ class Builder:
         node = ir.node(op_type, inputs, attributes, domain=domain, outputs=outputs, name=name)
         if domain:
             dialect.define(self.model, node)
-        dialect.stand_for(node, [])
+        dialect.stand_for(node)
         self.anchor.prepend(node)
         return node
 

@@ -41,9 +41,9 @@ class Operator:
 
 def compute(op_type: str, attributes: Attributes, operands: Sequence[Stuck | None]) -> list[tuple[Tensor, str]]:
     """The results before they are rounded, each with its layout."""
-    if op_type not in _OPERATORS:
+    if op_type not in OPERATORS:
         raise Illegal("the device has no such operator")
-    entry, given = _OPERATORS[op_type], [z for z in operands if z is not None]
+    entry, given = OPERATORS[op_type], [z for z in operands if z is not None]
     layouts = [z.layout for z in given]
     if not entry.forms and len({z.shape for z in given}) > 1:
         raise Illegal(
@@ -155,7 +155,7 @@ def _plain(name: str) -> Operator:
     return Operator(lambda attributes, *xs: function(*xs))
 
 
-_OPERATORS = {
+OPERATORS = {
     **{name: _plain(name) for name in (*BINARY, *UNARY) if name != "Gelu"},
     "Gelu": Operator(lambda attributes, x: F.gelu(x, approximate=attributes["approximate"])),
     "Softmax": Operator(_softmax, [("3DS",), ("2D",), ("1D",)]),

@@ -83,5 +83,8 @@ def origins(node: ir.Node) -> list[tuple[str, str]]:
     return [] if is_op(node, *CONVERSIONS) else [(name_of(node), node.op_type)]
 
 
-def stand_for(node: ir.Node, originals: Sequence[ir.Node]) -> None:
+def stand_for(node: ir.Node, originals: Sequence[ir.Node] = (), reason: str | None = None) -> None:
+    """It takes the name of the first of the nodes that it replaces."""
+    node.name = next((each.name for each in originals if each.name), node.name)
+    node.metadata_props.update({REASON: reason} if reason else {})
     node.metadata_props[_ORIGINS] = json.dumps([origin for each in originals for origin in origins(each)])

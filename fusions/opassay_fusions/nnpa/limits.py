@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from opassay.data.errors import UsageError
 from opassay_fusions.analysis.sizes import Size
-from opassay_fusions.nnpa.sticks import bytes_of, descriptor, rank_of
+from opassay_fusions.nnpa.sticks import LAYOUTS, bytes_of, descriptor, rank_of
 
 _LARGEST_TENSOR = 4 * 2**30
 _LARGEST_KERNEL, _LARGEST_POOLED = 64, 1024
@@ -27,7 +27,7 @@ class Machine:
 
     def objection_to_tensor(self, shape: Sequence[Size], layout: str) -> str | None:
         """A dynamic size counts as 1, so only the device can find it too large."""
-        if len(shape) != rank_of(layout):
+        if layout not in LAYOUTS or len(shape) != rank_of(layout):
             return f"a tensor of rank {len(shape)} has no {layout} layout"
         least = [size if isinstance(size, int) else 1 for size in shape]
         for size, limit in zip(descriptor(least, layout), self.longest, strict=True):

@@ -113,7 +113,6 @@ def _carry_out(builder: Builder, node: ir.Node, plan: Plan) -> None:
     builder.anchor = node
     builder.computing.clear()
     results, old = plan.build(builder), [*plan.absorbs, node]
-    dialect.stand_for(builder.computing[0], old)
-    builder.computing[0].metadata_props[REASON] = plan.reason
+    dialect.stand_for(builder.computing[0], old, plan.reason)
     builder.replace(node, results)
     remove_unused([y for each in old[:-1] for y in each.outputs])

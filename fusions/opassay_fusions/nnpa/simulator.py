@@ -22,10 +22,10 @@ from opassay.oracle.graph.types import FORMATS, to_array, type_name
 from opassay.runners.protocol import Build, NoSuchDevice, Placement, Refusal, Rejection
 from opassay_fusions import onnx_to_zhigh, zhigh_to_onnx
 from opassay_fusions.nnpa.device import Illegal, compute, require
-from opassay_fusions.nnpa.dialect import DOMAIN, MACHINE, STICKS, origins
+from opassay_fusions.nnpa.dialect import DOMAIN, MACHINE, STICKS
 from opassay_fusions.nnpa.limits import MACHINES
 from opassay_fusions.nnpa.planning import FLOATS
-from opassay_fusions.nnpa.sticks import LAYOUTS, Stuck, stick, unstick
+from opassay_fusions.nnpa.sticks import Stuck, stick, unstick
 from opassay_fusions.nnpa.summary import summarise
 from opassay_fusions.rewriting import nodes_of
 
@@ -68,11 +68,10 @@ class Simulator:
         return [to_array(y.value, y.element) for y in outputs]
 
     def placement(self) -> Placement:
-        labels = {node.name: "'{}' ({})".format(*origins(node)[0]) for node in nodes_of(self._graph) if origins(node)}
         return Placement(
             _PREFIX + self._machine.name,
             region=self._region if self._region.values else None,
-            overflows=[(labels.get(name, f"'{name}'"), size) for name, size in self._overflows.items()],
+            overflows=list(self._overflows.items()),
             evidence=summarise(self._graph, self._shapes),
         )
 
@@ -98,18 +97,14 @@ class Simulator:
             return [Typed(torch.from_numpy(unstick(first.value)).to(FORMATS[first.element].dtype), first.element)]
         if node.op_type in STICKS:
             require(None if first.element in FLOATS else f"{type_name(first.element)} cannot be stuck")
-            return [Typed(self._stuck(node.input[0], first.value, layout, saturate=True), first.element)]
+            return [Typed(self._stuck(f"'{node.input[0]}' (Stick)", first.value, layout, saturate=True), first.element)]
         require(self._machine.objection_to_operator(node.op_type))
         results = compute(node.op_type, attributes, [x and x.value for x in inputs])
-        return [Typed(self._stuck(node.name, y, layout, saturate=False), first.element) for y, layout in results]
+        return [Typed(self._stuck(label(node), y, layout, saturate=False), first.element) for y, layout in results]
 
     def _stuck(self, name: str, x: Tensor, layout: str, saturate: bool) -> Stuck:
         """Only the conversion saturates. A result that is too large is NINF."""
-        require(
-            self._machine.objection_to_tensor(tuple(x.shape), layout)
-            if layout in LAYOUTS
-            else f"there is no layout '{layout}'"
-        )
+        require(self._machine.objection_to_tensor(tuple(x.shape), layout))
         array = x.float().numpy()
         if (largest := float(np.abs(array).max(where=array > _MASKED, initial=0))) > DLFLOAT16.largest:
             self._overflows.setdefault(name, largest)

@@ -27,6 +27,7 @@ def _run(model: ir.Model, z: float, analysis: float) -> Account:
     if analysis not in (0, 1):
         raise UsageError(f"analysis={analysis:g} means nothing. Write onnx-to-zhigh:analysis=0 to switch it off.")
     prepare(model)
+    model.graph.sort()
     builder = Builder(model)
     fused = lower(builder, _StaticOnly(model), machine, SEVERAL)
     # Only now, since the first phase has replaced values that an earlier analysis would know nothing of.

@@ -8,7 +8,7 @@ from opassay_fusions.analysis.structure import inputs_of, name_of
 from opassay_fusions.nnpa import dialect
 from opassay_fusions.nnpa.building import Builder
 from opassay_fusions.nnpa.conversions import tidy
-from opassay_fusions.nnpa.dialect import BACKEND, REASON, STICKS, is_op, layout_of
+from opassay_fusions.nnpa.dialect import BACKEND, STICKS, is_op, layout_of
 from opassay_fusions.nnpa.summary import summarise
 from opassay_fusions.rewriting import nodes_of, remove_unused
 
@@ -50,9 +50,7 @@ def _take_back(builder: Builder, node: ir.Node, unstick: ir.Node) -> None:
     result = builder.cpu(node.op_type, *operands)
     made = result.producer()
     assert made is not None
-    dialect.stand_for(made, [node])
-    made.name = next((name for name, op_type in dialect.origins(node) if op_type == node.op_type), made.name)
-    made.metadata_props[REASON] = "taken back, since converting for it costs more than the device saves"
+    dialect.stand_for(made, [node], "taken back, since converting for it costs more than the device saves")
     builder.replace(unstick, [result])
     remove_unused(node.outputs)
 

@@ -110,7 +110,7 @@ class _Job:
         self.coverage = Coverage()
 
     def stored(self) -> list[_Results]:
-        region = self.device_format and everywhere(self.device_format.name, self.judged_by.proto)
+        region = everywhere(self.device_format.name, self.judged_by.proto) if self.device_format else None
         variant = {"device": "unknown", "dtype": self._precision_of(region).name}
         return [
             _Results({"backend": runner or "stored"} | variant, outputs, region=region)

@@ -1,0 +1,214 @@
+import itertools
+import pkgutil
+
+import numpy as np
+import onnx
+import pytest
+
+from opassay.data.model_file import load_model
+from opassay.data.run_file import read_run
+from opassay.engine.model_job import check_model
+from opassay.engine.request import Request
+from opassay.runners.protocol import Build, Rejection
+from opassay_fusions import glu
+from opassay_fusions.nnpa import simulator
+from opassay_fusions.nnpa.dlfloat16 import decode, encode
+from opassay_suites.graphs import graph, weights
+from tests.corpus.fusions import EXPORTS, HERE, text_inputs
+from tests.corpus.graphs import MODELS, check, check_folder
+from tests.corpus.node_tests import numeric_cases
+from tests.corpus.placements import (
+    BOTH,
+    ROBERTA,
+    WRONG_OPERATORS,
+    InProcess,
+    judged,
+    placed,
+    tokens,
+    with_wrong_operator,
+)
+
+X = np.random.default_rng(0).standard_normal((16, 8), np.float32)
+PAIR = "(float[n, 8] a, float[n, 8] b) => (float[n, 8] y)"
+
+
+def small(body, dtype="float", **constants):
+    return graph(f"({dtype}[n, 8] x) => ({dtype}[n, 8] y)", body, w=weights(8, 8), **constants)
+
+
+def simulated(model, folder, feeds):
+    onnx.save(model, folder / "model.onnx")
+    return simulator.Simulator(Build(folder / "model.onnx", "fp32", None)).run(feeds)
+
+
+def statuses(findings):
+    return [finding.status for finding in findings]
+
+
+def test_a_result_is_the_rounded_function_of_the_rounded_operands(tmp_path):
+    (y,) = simulated(graph(PAIR, "y = Div(a, b)"), tmp_path, {"a": X, "b": X[::-1]})
+    np.testing.assert_array_equal(y, decode(encode(decode(encode(X)) / decode(encode(X[::-1])))))
+
+
+def test_roberta_is_in_budget_and_good_enough():
+    accuracy, precision = check(ROBERTA, InProcess(), tokens(3, 7))
+    assert statuses([accuracy, precision]) == ["pass", "pass"] and accuracy.evidence["resolution"] < 0.01
+    assert accuracy.variant == {"backend": "nnpa-sim", "device": "simulated-z16", "dtype": "dlfloat16"}
+
+
+@pytest.mark.parametrize(
+    "name", [name if i < 1 else pytest.param(name, marks=pytest.mark.nightly) for i, name in enumerate(WRONG_OPERATORS)]
+)
+def test_the_budget_catches_a_wrong_operator(name):
+    with with_wrong_operator(name):
+        assert check(ROBERTA, InProcess(), tokens(2, 12))[0].status == "fail"
+
+
+def test_what_stays_on_the_cpu_is_held_to_fp32(tmp_path):
+    def scaled(factor):
+        return graph("(float[n, 8] x) => (float[n, 8] y, float[n, 8] z)", "y = Tanh(x)  z = Mul(x, k)", k=factor)
+
+    (accuracy, _) = judged(scaled(0.30001), tmp_path, against=scaled(0.3))
+    assert (accuracy.status, accuracy.evidence["output"]) == ("fail", "z")
+
+
+def test_a_fused_model_is_judged_against_its_original(tmp_path):
+    original = onnx.load(HERE / "exports/llama_dynamo.onnx")
+    assert statuses(judged(glu(original), tmp_path, text_inputs(1, 5), original)) == ["pass", "pass"]
+
+
+@pytest.mark.parametrize(
+    ("body", "size", "good", "text"),
+    [
+        ("y = Exp(x)", 15, False, "node 'y' (Exp) is the first to overflow"),
+        ("y = MatMul(x, w)", 2e-10, False, "flushed to zero"),
+        ("t = Div(x, x)  s = Sigmoid(t)  y = Mul(s, x)", 5e9, False, "node 'x' (Stick) is the first to overflow"),
+        ("c = Less(x, one)  m = Where(c, x, lowest)  s = Add(m, x)  y = Softmax(s)", 1, True, ""),
+        ("c = Less(x, one)  m = Where(c, x, never)  y = Softmax(m)", 1, True, ""),
+        ("r = Relu(x)  y = Floor(r)", 300, True, ""),
+    ],
+)
+def test_the_edges_of_the_range_are_honest_even_where_they_are_not_good_enough(tmp_path, body, size, good, text):
+    model = small(body, lowest=-3.4e38, never=-np.inf)
+    accuracy, precision = judged(model, tmp_path, {"x": X * np.float32(size)})
+    assert accuracy.status == "pass" or (accuracy.status == "inconclusive" and not good), accuracy
+    assert (precision.status == "pass") == good and text in str(precision)
+
+
+def test_an_fp16_result_may_overflow_on_its_way_back(tmp_path):
+    accuracy, precision = judged(small("y = Exp(x)", "float16"), tmp_path, {"x": (X * 6).astype(np.float16)})
+    assert statuses([accuracy, precision]) == ["pass", "fail"] and "fp16 is not good enough" in precision.message
+
+
+def test_with_nothing_placed_the_finding_says_so(tmp_path):
+    (accuracy,) = judged(small("y = Erf(x)"), tmp_path)
+    assert accuracy.variant["dtype"] == "fp32" and "no node runs on NNPA" in accuracy.evidence["notes"]
+    assert statuses(judged(small("y = Erf(x)"), tmp_path, dtype="dlfloat16")) == ["inconclusive"]
+
+
+def test_stored_outputs_of_a_real_device_can_be_judged(tmp_path):
+    (y,) = simulated(small("p = MatMul(x, w)  y = Tanh(p)"), tmp_path, {"x": X})
+
+    def verdicts(y, dtype):
+        stored = {"z16": [{"y": y}]}
+        return statuses(
+            check_model(Request("", load_model(tmp_path / "model.onnx"), [{"x": X}], "", None, stored, dtype), None)
+        )
+
+    assert verdicts(y, "dlfloat16") == ["pass", "pass"]
+    assert (verdicts(y, None), verdicts(y * np.float32(1.01), "dlfloat16")[0]) == (["fail"], "fail")
+
+
+def _unstick_as_2ds(nodes):
+    nodes[-1].attribute[0].s = b"2DS"
+
+
+@pytest.mark.parametrize(
+    ("rows", "edit", "text"),
+    [
+        ((16, 1), None, r"given \[16, 8\] and \[1, 8\], and the device does not broadcast"),
+        ((32_769, 32_769), None, "dimension of 32,769"),
+        ((0, 0), None, "dimension of 0"),
+        ((2, 2), _unstick_as_2ds, "would read 2D sticks as 2DS"),
+        ((2, 2), lambda nodes: nodes[2].input.__setitem__(0, "a"), "not in sticks"),
+        (
+            (2, 2),
+            lambda nodes: nodes[-1].CopyFrom(onnx.helper.make_node("Neg", nodes[-1].input, ["y"])),
+            "reads sticks",
+        ),
+    ],
+)
+def test_what_the_device_would_get_wrong_is_rejected(tmp_path, rows, edit, text):
+    model = placed(graph(PAIR, "y = Div(a, b)"))
+    if edit:
+        edit(model.graph.node)
+    with pytest.raises(Rejection, match=text):
+        simulated(model, tmp_path, {name: np.ones((n, 8), np.float32) for name, n in zip("ab", rows, strict=True)})
+
+
+class Fickle(simulator.Simulator):
+    """Every third build goes without the analysis. Its results are exact either way."""
+
+    builds = itertools.count(1)
+
+    def __init__(self, build):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setitem(simulator.onnx_to_zhigh.options, "analysis", next(self.builds) % 3 > 0)
+            super().__init__(build)
+
+
+def test_a_placement_that_varies_between_builds_fails_even_if_the_bits_agree(tmp_path, monkeypatch):
+    backend = InProcess()
+    backend.call = lambda function, *args: pkgutil.resolve_name(function)(*args)
+    onnx.save(graph(PAIR, "r = Max(a, a)  y = Div(r, b)"), tmp_path / "model.onnx")
+    feeds = {"a": np.float32(X > 0), "b": np.ones_like(X)}
+    for runner, status in (("Simulator", "pass"), ("Fickle", "fail")):
+        backend.target = f"{simulator.__name__}:{runner}"
+        monkeypatch.setattr(simulator, "Fickle", Fickle, raising=False)
+        stability = check(tmp_path / "model.onnx", backend, feeds, repeats=4)[-1]
+        assert (stability.check, stability.status) == ("stability", status)
+
+
+def test_fuse_places_a_model_and_check_rejects_it_once_it_is_illegal(cli, tmp_path, backend):
+    source, target = tmp_path / "in.onnx", tmp_path / "placed.onnx"
+    model = graph(PAIR, "p = MatMul(a, w)  y = Div(p, b)", w=weights(8, 8))
+    onnx.save(model, source, save_as_external_data=True, size_threshold=0)
+    result = cli("fuse", source, "-o", target, "--passes", BOTH, "--shape", "n=33", "--out", tmp_path)
+    assert result.exit_code == 0 and "2 of 2 nodes run on NNPA" in result.output, result.output
+    lowered, _, meaning, device = read_run(tmp_path).findings
+    assert [(entry["node"], entry["device"]) for entry in lowered.evidence["placement"]] == [
+        ("p", "nnpa"),
+        ("y", "nnpa"),
+    ]
+    assert lowered.evidence["conversions"].items() >= {"count": 3, "bytes": 3 * 8192, "constants": 1}.items()
+    assert (meaning.variant["dtype"], device.variant["dtype"]) == ("fp32", "dlfloat16")
+    (accuracy,) = check(target, backend("nnpa-sim"), {"a": X, "b": X[:1]})
+    assert (accuracy.status, accuracy.evidence["fault"]) == ("fail", "rejected")
+    (accuracy,) = check(source, backend("nnpa-sim"), provider="cuda")
+    assert accuracy.status == "error" and "Choose --provider z16 or z17" in accuracy.message
+
+
+@pytest.mark.nightly
+def test_check_compares_rebuilds(cli):
+    result = cli("check", ROBERTA, "--backend", "nnpa-sim", "--repeats", 5, "--rebuilds", 2, "--strict")
+    assert result.exit_code == 0 and "each built anew, gave the same bits. 2 rebuilds" in result.output
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize("machine", ["z16", "z17"])
+@pytest.mark.parametrize("path", [*MODELS, *EXPORTS], ids=lambda path: path.stem)
+def test_every_export(path, machine):
+    if path.is_dir():
+        findings = check_folder(path, InProcess(), provider=machine)
+    else:
+        findings = check(path, InProcess(), text_inputs(2, 9), provider=machine)
+    assert statuses(findings) == ["pass", "pass"] and findings[0].evidence["matmul_share"] >= 0.9
+
+
+@pytest.mark.nightly
+def test_onnx_s_own_node_tests_raise_no_false_alarm(tmp_path):
+    found = []
+    for name, model, feeds, *_ in numeric_cases():
+        if "attention" not in name and (result := placed(model.proto, "onnx-to-zhigh:z=17")) != model.proto:
+            found.append((judged(result, tmp_path, feeds, model.proto)[0].status, name))
+    assert len(found) > 250 and not [name for status, name in found if status not in ("pass", "inconclusive")]
