@@ -1,5 +1,6 @@
 import json
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -40,11 +41,55 @@ def test_a_failed_write_leaves_the_old_run(tmp_path, monkeypatch):
     assert read_run(tmp_path).findings[0].status == "pass"
 
 
-@pytest.mark.parametrize(("text", "remedy"), [('{"format": 99}', "Upgrade"), ("[", "--out")])
-def test_unreadable_runs(tmp_path, text, remedy):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_byte_order_mark_and_crlf_read_the_same(tmp_path, encoding, newline):
+    (tmp_path / "run.json").write_text(SAMPLE.read_text(encoding="utf-8"), encoding=encoding, newline=newline)
+    assert read_run(tmp_path) == read_run(SAMPLE)
+
+
+def test_a_run_cut_at_any_byte_is_called_truncated(tmp_path):
+    braces = Finding("}}}", {}, "accuracy", Status.PASS, "Naïve }}} ✅", {"score": -1.5e-3, "on": True})
+    text = write_run(Run({}, [braces]), tmp_path).read_text()
+    data = json.dumps(json.loads(text), ensure_ascii=False).encode("utf-8-sig")
+    for size in range(len(data)):
+        (tmp_path / "run.json").write_bytes(data[:size])
+        with pytest.raises(UsageError, match="is truncated"):
+            read_run(tmp_path)
+
+
+def document(**changes):
+    row = {"case": "c", "variant": {}, "check": "accuracy", "status": "pass", "message": "m"} | changes
+    return json.dumps({"format": 1, "environment": {}, "findings": [row]})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"format": 2, "findings": "of another kind"}', "newer format 2.*Upgrade"),
+        (document()[:-9], "truncated"),
+        ("[", "--out"),
+        ("[" * 100_000, "not JSON"),
+        ("<html>404</html>", "not JSON"),
+        ('{"format": 1,, "findings": []}', "not JSON"),
+        ("[]", "no format"),
+        ('{"format": true}', "no format"),
+        ('{"format": 1, "environment": null, "findings": []}', "'environment' is missing"),
+        (document(status="green"), "in finding 1, 'green'"),
+        (document(variant=[]), "in finding 1, 'variant'"),
+        (document(evidence=3), "in finding 1, 'evidence'"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_an_unreadable_run_is_exit_2(cli, tmp_path, text, message):
     (tmp_path / "run.json").write_text(text)
-    with pytest.raises(UsageError, match=remedy):
-        read_run(tmp_path)
+    result = cli("report", tmp_path)
+    assert result.exit_code == 2 and re.search(message, result.output), result.output
+
+
+def test_fields_of_a_later_release_are_passed_over(tmp_path):
+    (tmp_path / "run.json").write_text(document(colour="red", variant={"batch": 8}))
+    assert read_run(tmp_path).findings == [Finding("c", {"batch": "8"}, "accuracy", Status.PASS, "m")]
 
 
 @pytest.mark.parametrize(

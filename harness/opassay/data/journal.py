@@ -8,12 +8,12 @@ import fcntl
 import hashlib
 import json
 import os
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from io import BufferedRandom
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 from opassay.data.environment import describe_clock
@@ -49,7 +49,7 @@ class Journal:
         self._file = _locked(folder) if folder else None
         self._rows: dict[str, list[str]] = {}
         self._earlier, self._valid = 0.0, 0
-        self._opened, self._spent = time.monotonic(), 0.0
+        self._opened, self._spent = monotonic(), 0.0
 
     def resume(self) -> None:
         """Takes over what an earlier try found, if it had the same plan, code and machine."""
@@ -104,7 +104,7 @@ class Journal:
         if self._file:
             seconds = describe_clock(self._earlier)["seconds"]
             self._append({"item": address, "seconds": seconds, "findings": list(map(asdict, findings))})
-            if self._spent <= _REWRITE_GRACE + _REWRITE_SHARE * (time.monotonic() - self._opened):
+            if self._spent <= _REWRITE_GRACE + _REWRITE_SHARE * (monotonic() - self._opened):
                 self._rewrite()
         return self.done[address]
 
@@ -135,11 +135,11 @@ class Journal:
 
     def _rewrite(self) -> None:
         assert self._folder is not None
-        started = time.monotonic()
+        started = monotonic()
         run = self._run([], "The run did not get to its end")
         rows = [row for address in self._addresses for row in self._rows.get(address, ())]
         write_rows(run.environment, [*rows, to_json(asdict(run.findings[0]))], self._folder)
-        self._spent += time.monotonic() - started
+        self._spent += monotonic() - started
 
     def _append(self, document: dict[str, Any]) -> None:
         assert self._file is not None and self._folder is not None

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from opassay.data.findings import Finding, Status
 FORMAT = 1
 NAME = "run.json"
 _REMEDY = "Give --out a writable folder."
+_STRINGS = re.compile(r'"(?:[^"\\]|\\.)*+"?')
 _KINDS: dict[type, str] = {dict: "an object", list: "a list", str: "text"}
 
 
@@ -101,7 +103,7 @@ def _parsed(path: Path) -> Any:
     except OSError as error:
         raise _unreadable(path, error.strerror) from None
     except (ValueError, RecursionError) as error:
-        text = data.decode(json.detect_encoding(data), errors="ignore").strip()
+        text = _STRINGS.sub("", data.decode(json.detect_encoding(data), errors="ignore")).strip()
         if not text or (text.startswith("{") and text.count("{") > text.count("}")):
             raise UsageError(
                 f"'{path}' is truncated: it ends after {len(data):,} bytes, before its JSON does. "

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import signal
 import socket
 import sys
 import time
@@ -25,6 +26,8 @@ _CONNECT_SECONDS = 10.0
 # How long to wait with no worker at all: an autoscaler takes some minutes to bring up a machine.
 _PATIENCE = 900.0
 _SWITCHES = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_AUTO_CONNECT": "0"}
+# By itself Ray spends over ten minutes on a port that is open but is not a head's, such as the dashboard's.
+_IMPATIENCE = {"RAY_NUM_REDIS_GET_RETRIES": "2", "RAY_py_gcs_connect_timeout_s": "10"}
 _NOT_SENT = [".git", ".venv", "venv", ".tox", "__pycache__", "opassay-out"]
 
 
@@ -131,10 +134,11 @@ def _root(files: list[Path]) -> Path | None:
 
 
 def _connect(address: str, root: Path | None) -> Any:
-    os.environ.update(_SWITCHES)
+    os.environ.update(_IMPATIENCE | dict(os.environ) | _SWITCHES)
     import ray
 
     runtime = {"env_vars": _SWITCHES} | ({"working_dir": str(root), "excludes": _NOT_SENT} if root else {})
+    handler = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(address=address, runtime_env=runtime, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as error:  # Ray raises many kinds, for versions, sizes and connections.
@@ -143,4 +147,6 @@ def _connect(address: str, root: Path | None) -> Any:
             f"Cannot use the Ray cluster at {address}: {brief(error)}. Run this on one of its nodes, or through "
             "ray://HOST:PORT, with the same Python and Ray as they have."
         ) from None
+    if handler and signal.getsignal(signal.SIGTERM) is not handler:  # Ray has put its own in place of ours.
+        signal.signal(signal.SIGTERM, handler)
     return ray
