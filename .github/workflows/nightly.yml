@@ -1,0 +1,102 @@
+# Every suite at full size, with rebuilds, benchmarks, triage, the history and all the reports.
+name: Nightly
+
+on:
+  schedule:
+    - cron: "17 2 * * *"
+  workflow_dispatch:
+    inputs:
+      selection:
+        description: Select by id, as in "rope and not fp16". Empty for everything.
+
+permissions:
+  contents: read
+
+concurrency: nightly
+
+env:
+  PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_CPU_INDEX }}
+
+jobs:
+  suites:
+    strategy:
+      fail-fast: false
+      matrix:
+        runner: [ubuntu-24.04, ubuntu-24.04-arm]
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 360
+    outputs:
+      platforms: ${{ strategy.job-total }}
+    env:
+      PLATFORM: ${{ matrix.runner }}
+      SELECTION: ${{ inputs.selection }}
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          fetch-depth: 0
+          persist-credentials: false
+      - uses: ./.github/actions/setup
+      - uses: actions/cache/restore@v5
+        with:
+          path: results/history
+          key: history-${{ runner.arch }}-${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: history-${{ runner.arch }}-
+      - name: Check, time, triage and report
+        # Short of the job's limit, so that a run that is cut short is still uploaded.
+        timeout-minutes: 345
+        run: .ci/nightly nightly "opassay-out/runs/$PLATFORM"
+      - uses: actions/upload-artifact@v6
+        if: always()
+        with:
+          name: runs-${{ matrix.runner }}
+          path: opassay-out/runs
+          overwrite: true
+      - uses: actions/cache/save@v5
+        if: always()
+        with:
+          path: results/history
+          key: history-${{ runner.arch }}-${{ github.run_id }}-${{ github.run_attempt }}
+      - uses: actions/upload-artifact@v6
+        if: always()
+        with:
+          name: history-${{ matrix.runner }}
+          path: results/history
+          overwrite: true
+
+  slow-tests:
+    runs-on: ubuntu-latest
+    timeout-minutes: 180
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: ./.github/actions/setup
+      - run: tox -e slow
+
+  report:
+    needs: suites
+    if: always()
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: ./.github/actions/setup
+      - uses: actions/download-artifact@v7
+        with:
+          pattern: runs-*
+          path: opassay-out/runs
+          merge-multiple: true
+      - run: tox -e report -- opassay-out "${PLATFORMS:-1}"
+        env:
+          PLATFORMS: ${{ needs.suites.outputs.platforms }}
+      - name: Show the report
+        if: always()
+        run: cat opassay-out/comment.md >> "$GITHUB_STEP_SUMMARY"
+      - uses: actions/upload-artifact@v6
+        if: always()
+        with:
+          name: reports
+          path: opassay-out/*.*
+          overwrite: true

@@ -1,0 +1,32 @@
+"""This shows that the Groovy parses and that its logic holds, and not that Jenkins accepts it."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+pytestmark = [pytest.mark.nightly, pytest.mark.skipif(not shutil.which("groovy"), reason="groovy is not on the PATH.")]
+HERE = Path(__file__).parent
+OLD, NEW = "<!-- opassay-report --> old", "<!-- opassay-report --> new"
+
+
+def build(**scene):
+    scene = {"env": {}, "params": {"PLATFORMS": "s390x, gpu"}, "comments": [], "status": 0, "lost": []} | scene
+    command = ["groovy", HERE / "jenkins.groovy", HERE.parents[1] / "Jenkinsfile", json.dumps(scene)]
+    return json.loads(subprocess.check_output(command))
+
+
+def test_each_chosen_platform_runs_and_a_lost_one_fails_the_build():
+    outcome = build(lost=["gpu"])
+    jobs = [step["env"] for step in outcome["did"] if step["script"].startswith(".ci/nightly")]
+    assert [(job["PLATFORM"], job["TOX_ENVIRONMENT"]) for job in jobs] == [("s390x", "nightly"), ("gpu", "nightly-gpu")]
+    assert (outcome["did"][-1]["env"]["EXPECTED"], outcome["result"], outcome["comments"]) == ("2", "FAILURE", [])
+
+
+@pytest.mark.parametrize(("author", "status", "comments"), [("bot", 0, [NEW]), ("someone", 1, [OLD, NEW])])
+def test_a_pull_request_keeps_one_comment_of_ours(author, status, comments):
+    variables = {"CHANGE_ID": "7", "CHANGE_TARGET": "main", "OPASSAY_BOT": "bot"}
+    outcome = build(env=variables, comments=[{"user": author, "body": OLD}], status=status)
+    assert (outcome["comments"], outcome["result"]) == (comments, "FAILURE" if status else "SUCCESS")
