@@ -31,7 +31,7 @@ def require_target(target: Path, original: Model) -> None:
     if target.is_dir() or not target.parent.is_dir():
         problem = "is a folder" if target.is_dir() else "is in a folder that does not exist"
         raise UsageError(f"'{target}' {problem}. Give -o the name of a file to write.")
-    if {target.resolve(), _weights_of(target).resolve()} & {
+    if {target.resolve(), weights_of(target).resolve()} & {
         p.resolve() for p in (original.path, *external_files(original))
     }:
         raise UsageError(f"Writing '{target}' would destroy the original or its weights. Give -o another name.")
@@ -70,20 +70,20 @@ def fuse(
         # Beside the target, so that moving it into place is atomic.
         with tempfile.TemporaryDirectory(prefix=".opassay-", dir=target.parent) as folder:
             draft = Path(folder) / target.name
-            weights = _weights_of(draft).name if external_files(original) else None
+            weights = weights_of(draft).name if external_files(original) else None
             ir.save(model, draft, format="protobuf", external_data=weights)
             result = replace(request, model=load_model(draft), original=original)
             findings += _all_checked(result, backend, list(devices), progress)
             if written := not exit_code(findings, strict):
-                if _weights_of(draft).exists():
-                    _weights_of(draft).replace(_weights_of(target))
+                if weights_of(draft).exists():
+                    weights_of(draft).replace(weights_of(target))
                 draft.replace(target)
     except OSError as error:
         raise UsageError(f"Cannot write '{target}': {error.strerror or error}. Give -o a writable place.") from None
     return findings, written
 
 
-def _weights_of(path: Path) -> Path:
+def weights_of(path: Path) -> Path:
     return path.with_name(f"{path.name}.data")
 
 

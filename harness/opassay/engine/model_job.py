@@ -186,7 +186,7 @@ class _Job:
         for i, feeds in enumerate(self.request.iterations):
             formats = [self.narrowed.get(spec.name) for spec in self.judged_by.outputs]
             oracles = {fmt: self._oracle(self.judged_by, feeds, fmt, runs[0].region) for fmt in formats}
-            oracle = PerOutput([oracles[fmt] for fmt in formats])
+            oracle = PerOutput([oracles[fmt] for fmt in formats], self.request.glance)
             for r, results in enumerate(runs):
                 for check, answer in self._answers(results, i, oracle):
                     answers.setdefault((r, check), []).append(answer)

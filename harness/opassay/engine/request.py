@@ -37,6 +37,8 @@ class Request:
     repeats: int = 0
     fresh: Sequence[Child] = ()
     """A process for each rebuild."""
+    glance: bool = False
+    """Stop at the first lanes. A failure is then only a suspicion, for triage to confirm."""
 
 
 def case_name(path: Path) -> str:

@@ -74,8 +74,9 @@ class Oracle:
 class PerOutput:
     """An oracle that takes each output's budget from an oracle of its own."""
 
-    def __init__(self, oracles: Sequence[Oracle]) -> None:
-        self._oracles = oracles
+    def __init__(self, oracles: Sequence[Oracle], glance: bool = False) -> None:
+        """With `glance`, the first look is all that there is."""
+        self._oracles, self._glance = oracles, glance
 
     def budgets(self) -> list[Budget]:
         return [oracle.budgets()[i] for i, oracle in enumerate(self._oracles)]
@@ -84,7 +85,7 @@ class PerOutput:
         return [oracle.first_look()[i] for i, oracle in enumerate(self._oracles)]
 
     def full(self) -> list[Budget]:
-        return [oracle.full()[i] for i, oracle in enumerate(self._oracles)]
+        return self.first_look() if self._glance else [oracle.full()[i] for i, oracle in enumerate(self._oracles)]
 
     @property
     def forked(self) -> bool:
