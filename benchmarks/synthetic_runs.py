@@ -8,7 +8,7 @@ from pathlib import Path
 from opassay.data.findings import Finding, Status
 from opassay.data.run_file import Run, read_run
 
-# Real failures, with their pictures and triage.
+# The output of run, check, triage and bench, and one speed finding made by `timed`.
 SAMPLE = Path(__file__).parents[1] / "tests/report/samples/run.json"
 
 

@@ -79,7 +79,7 @@ def test_a_precision_failure_keeps_the_rows_that_lose_it():
 def test_a_wrong_first_output_of_a_model_fails_with_its_pictures(cli, onnx_file, tmp_path):
     text = "g (float[4, 8] x) => (float[4, 8] first, float[4, 8] last) {{ first = {}(x) last = Tanh(x) }}"
     original, rewritten = onnx_file(text.format("Relu"), "a.onnx"), onnx_file(text.format("Abs"), "b.onnx")
-    assert cli("check", rewritten, "--against", original, "--backend", "torch", "--out", tmp_path).exit_code == 1
+    assert cli("check", rewritten, "--against", original, "--out", tmp_path).exit_code == 1
     evidence = read_run(tmp_path).findings[0].evidence
     assert evidence["output"] == "first" and len(evidence["heat_map"]["rows"]) == 4
     assert sum(evidence["ulps"]["over"]) == evidence["wrong"]

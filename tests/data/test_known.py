@@ -79,7 +79,7 @@ def test_they_are_shown_and_flagged_once_they_pass(listed, cli, tmp_path, capsys
 def test_a_command_honours_the_list(listed, cli, onnx_file, tmp_path):
     model = onnx_file("g (float[4, 8] x) => (float[4, 8] y) { y = Abs(x) }", "wrong.onnx")
     original = onnx_file("g (float[4, 8] x) => (float[4, 8] y) { y = Relu(x) }")
-    arguments = ("check", model, "--against", original, "--backend", "torch", "--out", tmp_path)
+    arguments = ("check", model, "--against", original, "--out", tmp_path)
     listed(ENTRY.replace("rope[*]", "wrong"))
     result = cli(*arguments)
     assert result.exit_code == 0 and "KNOWN" in result.output and "0 failed, 1 known" in result.output

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.synthetic_runs import synthetic_run
@@ -70,7 +70,7 @@ JUNK = st.recursive(
 )
 
 
-@settings(max_examples=25)
+@pytest.mark.nightly
 @given(st.dictionaries(st.sampled_from(KEYS), JUNK, min_size=20), JUNK)
 def test_evidence_of_any_form_loses_no_finding(evidence, junk):
     findings = [replace(each, evidence=evidence) for each in (finding(status="fail"), timed("quick", 1))]

@@ -15,6 +15,8 @@ _LIMIT = 65_000
 _SHARE = 3_000
 # About a screen. Longer lists are folded.
 _SCREEN = 25
+# Inconclusive rows mostly share one reason.
+_EXAMPLES = 3
 _NAME, _SENTENCE = 200, 600
 _TOLERANCE = ("accuracy", "precision", "triage")
 
@@ -87,10 +89,10 @@ def _tables(digest: Digest) -> Iterator[_Section]:
 
 def _doubts(compared: Sequence[Entry]) -> Iterator[str]:
     """What the marks of a table do not say."""
-    if unsure := [entry for entry in compared if entry.kind is Kind.INCONCLUSIVE]:
-        example = f"{_text(unsure[0].test, _NAME)}: {_text(unsure[0].finding.message, _SENTENCE)}"
-        yield f"⚠️ is a difference that could not be told from noise, as in {example}\n\n"
-    if highs := [e.rates.ratio.high for e in compared if e.kind is Kind.NOISY and e.rates and e.rates.ratio]:
+    for entry in [entry for entry in compared if entry.kind is Kind.INCONCLUSIVE][:_EXAMPLES]:
+        yield f"⚠️ {_text(entry.test, _NAME)}: {_text(entry.finding.message, _SENTENCE)}\n\n"
+    noisy = [entry.rates for entry in compared if entry.kind is Kind.NOISY and entry.rates]
+    if highs := [each.ratio.high for each in noisy if each.ratio and each.ratio.high > 1 + each.threshold]:
         yield f"⚠️ In {counted(len(highs), 'row')} marked ✅, noise could hide up to {max(highs) - 1:.0%} more time.\n\n"
 
 

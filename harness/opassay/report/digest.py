@@ -8,7 +8,7 @@ from enum import Enum
 from functools import cached_property
 from typing import Any
 
-from opassay.data.findings import Finding, Status, exit_code, identity, known_state
+from opassay.data.findings import Finding, Status, blocks, exit_code, identity, known_state
 from opassay.data.run_file import Run
 from opassay.report.rates import Rates, rates_of
 from opassay.report.text import counted, number
@@ -195,9 +195,10 @@ def _entries(run: Run, platform: str) -> list[Entry]:
     keys = list(map(identity, findings))
     hashes = [f"f-{hashlib.sha256(ascii((platform, key)).encode()).hexdigest()[:10]}" for key in keys]
     failed = {key for key, f in zip(keys, findings, strict=True) if f.status is Status.FAIL and f.check != "triage"}
+    broken = {key[:2] for key, finding in zip(keys, findings, strict=True) if blocks(finding)}
     own, triage = [], dict[object, list[Entry]]()
     for finding, key, anchor in zip(findings, keys, numbered(hashes, "-"), strict=True):
-        rates = rates_of(finding, compared="baseline_commit" in run.environment)
+        rates = rates_of(finding, compared="baseline_commit" in run.environment, broken=key[:2] in broken)
         entry = finding, platform, anchor, _kind(finding, rates), rates
         explained = *key[:2], str(finding.evidence.get("explains", "accuracy"))
         if finding.check == "triage" and explained in failed:  # One failure, counted once.

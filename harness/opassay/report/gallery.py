@@ -29,7 +29,7 @@ class Gallery:
 
 
 def draw(digest: Digest, failures: list[Entry], most: int) -> Gallery:
-    """matplotlib takes a twentieth of a second a plot, so a page has `most`. The gravest findings get them."""
+    """matplotlib takes up to a tenth of a second a plot, so a page has `most`. The gravest findings get them."""
     gallery, drawn = Gallery(), 0
     for wanted in _by_need(digest, failures):
         for place, plot in wanted:
@@ -47,7 +47,8 @@ def draw(digest: Digest, failures: list[Entry], most: int) -> Gallery:
 
 def _by_need(digest: Digest, failures: list[Entry]) -> Iterator[Wanted]:
     """A failure, then speed, and so on in turn, so that neither leaves the other with nothing."""
-    speeds = chain(_comparisons(digest), _rooflines(digest), _trends(digest, eventful=True))
+    rooflines = ([("speed", plot)] for platform in digest.platforms for plot in speed.rooflines(platform))
+    speeds = chain(_comparisons(digest), rooflines, _trends(digest, eventful=True))
     for pair in zip_longest(filter(None, map(_of_failure, failures)), speeds):
         yield from filter(None, pair)
     yield from _trends(digest, eventful=False)
@@ -75,13 +76,6 @@ def _comparisons(digest: Digest) -> Iterator[Wanted]:
             size = math.ceil(len(named) / math.ceil(len(named) / _RATIOS_A_PLOT))
             parts = [slice(i, i + size) for i in range(0, len(named), size)]
             yield [("speed", partial(speed.ratios, title, named, part)) for part in parts]
-
-
-def _rooflines(digest: Digest) -> Iterator[Wanted]:
-    for platform in digest.platforms:
-        placed = [entry for entry in platform.entries if speed.place_on_roofline(entry.finding.evidence)]
-        if placed:
-            yield [("speed", partial(speed.roofline, sorted(placed, key=lambda e: e.kind.rank), platform.name))]
 
 
 def _trends(digest: Digest, eventful: bool) -> Iterator[Wanted]:

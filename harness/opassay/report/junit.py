@@ -9,8 +9,8 @@ from opassay.data.findings import Status, blocks, explanation, remarks
 from opassay.report.digest import Digest, Entry, Platform, numbered
 from opassay.report.text import clip, number, printable
 
-# Keeps a run of 10,000 long failures under GitLab's 30 MB a file.
-_MESSAGE, _TEXT = 400, 2000
+# In characters. GitLab takes 30 MB a file, which leaves each of 10,000 failures about this much.
+_NAME, _MESSAGE, _TEXT = 200, 400, 2000
 
 
 def render(digest: Digest) -> str:
@@ -30,9 +30,9 @@ def _suite(platform: Platform) -> Element:
         if key in environment:
             SubElement(properties, "property", name=key, value=printable(environment[key]))
     # GitLab drops a test whose name it has seen. Jenkins takes what stands before the last dot for a package.
-    names = numbered([printable(f"{entry.test} {entry.finding.check}") for entry in platform.entries])
+    names = numbered([printable(f"{clip(entry.test, _NAME)} {entry.finding.check}") for entry in platform.entries])
     for entry, name in zip(platform.entries, names, strict=True):
-        classname = printable(f"{platform.name}.{entry.finding.case}")
+        classname = printable(f"{platform.name}.{clip(entry.finding.case, _NAME)}")
         _fill(SubElement(suite, "testcase", classname=classname, name=name), entry)
     counts = Counter(result.tag for result in suite.iterfind("testcase/*"))
     suite.attrib |= {"tests": str(len(platform.entries)), "failures": str(counts["failure"])}

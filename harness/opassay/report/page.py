@@ -133,14 +133,26 @@ def _size(text: str) -> int:
     return len(escape(printable(text)).encode())
 
 
-def _speeds(entry: Entry) -> list[str]:
-    """The time of a call, its speed-up on what it replaces, the throughput, the share of the roofline, the memory."""
-    evidence = entry.finding.evidence
-    speedup = ratio_in(evidence.get("speedup"))
-    values = [number(evidence.get("seconds")), 1 / speedup.value if speedup else math.nan]
-    values += [number(evidence.get(key)) for key in ("gb_per_s", "roofline_share", "peak_memory")]
-    forms = (duration, "{:.2f}x".format, "{:,.1f}".format, "{:.0%}".format, lambda size: f"{size / 1e6:,.1f} MB")
-    return [form(value) if math.isfinite(value) else "" for form, value in zip(forms, values, strict=True)]
+def _speeds(entries: list[Entry]) -> dict[str, list[str]]:
+    """The columns of the table of rates that have something in them."""
+    columns: dict[str, list[str]] = {}
+    for entry in entries:
+        assert entry.rates
+        cells = ("" if text == "nan" and not entry.rates.verdict else text for text in entry.rates.cells())
+        row = dict(zip(("Batch", "Rate new", "Rate old", "Diff"), cells, strict=True))
+        evidence, speedup = entry.finding.evidence, ratio_in(entry.finding.evidence.get("speedup"))
+        for name, value, form in (
+            ("Time", evidence.get("seconds"), duration),
+            ("Speed-up", speedup and 1 / speedup.value, "{:.2f}x".format),
+            ("GB/s", evidence.get("gb_per_s"), "{:,.1f}".format),
+            ("TFLOP/s", evidence.get("tflops"), "{:.3g}".format),
+            ("Of roofline", evidence.get("roofline_share"), "{:.0%}".format),
+            ("Peak MB", number(evidence.get("peak_memory")) / 1e6, "{:,.2f}".format),
+        ):
+            row[name] = form(number(value)) if math.isfinite(number(value)) else ""
+        for name, text in row.items():
+            columns.setdefault(name, []).append(text)
+    return {name: texts for name, texts in columns.items() if any(texts)}
 
 
 def _settings(environment: dict[str, Any]) -> Iterator[tuple[str, object]]:

@@ -58,8 +58,11 @@ class Rates:
         return f"{self.batch:.0f}", f"{self.new:,.2f}", f"{self.old:,.2f}", diff
 
 
-def rates_of(finding: Finding, compared: bool) -> Rates | None:
-    """None for what is not a speed finding, or was timed on neither side. `compared`: its run had a baseline."""
+def rates_of(finding: Finding, compared: bool, broken: bool) -> Rates | None:
+    """None for what is not a speed finding, or was skipped on both sides.
+
+    `compared` says that its run had a baseline, and `broken` that a check of the same test fails the gate.
+    """
     evidence = finding.evidence
     if finding.check != "speed":
         return None
@@ -67,7 +70,7 @@ def rates_of(finding: Finding, compared: bool) -> Rates | None:
     new = positive(evidence.get("rate")) or batch / (positive(evidence.get("seconds")) or math.nan)
     old = batch / (positive(evidence.get("baseline_seconds")) or math.nan)
     threshold = own if (own := positive(evidence.get("threshold"))) and own < 1 else THRESHOLD
-    if math.isnan(new) and math.isnan(old):
+    if math.isnan(new) and math.isnan(old) and not (compared and broken):
         return None
     if math.isnan(new) or math.isnan(old):
         compared = compared or not math.isnan(old) or evidence.get("change") == "added"

@@ -110,6 +110,12 @@ def logarithmic(axes: Axes, which: str) -> None:
     axis.set_minor_locator(NullLocator())
 
 
+def span_two_decades(axes: Axes) -> None:
+    """A logarithmic axis is marked at powers of ten, and one mark gives no scale."""
+    low, high = axes.get_ylim()
+    axes.set_ylim(min(low, high / 100), high)
+
+
 def short(value: float) -> str:
     return re.sub(r"e\+?(-?)0*", r"e\1", f"{value:.4g}")
 

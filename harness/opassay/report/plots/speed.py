@@ -1,15 +1,17 @@
 """Speed: against the baseline, against the machine, and over time."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
 
-from opassay.data.speed import THRESHOLD, duration, limits
-from opassay.report.digest import Entry
+from opassay.data.speed import THRESHOLD, duration, limits, positive
+from opassay.report.digest import Entry, Kind, Platform
 from opassay.report.plots.canvas import (
     BLUE,
     GREY,
@@ -17,10 +19,12 @@ from opassay.report.plots.canvas import (
     ORANGE,
     PALE,
     VERMILION,
+    Plot,
     frame,
     legend,
     logarithmic,
     numbers,
+    span_two_decades,
 )
 from opassay.report.rates import Ratio
 from opassay.report.text import clip, number, printable
@@ -57,33 +61,54 @@ def ratios(title: str, named: Sequence[tuple[Entry, Ratio]], part: slice, figure
     return title
 
 
-def place_on_roofline(evidence: Mapping[str, Any]) -> tuple[float, float] | None:
-    """Operations per byte, and TFLOP/s."""
-    flops, moved, speed = (number(evidence.get(key)) for key in ("flops", "bytes", "tflops"))
-    roof = evidence.get("roofline")
-    heights = [number(roof.get(key)) for key in ("gb_per_s", "tflops")] if isinstance(roof, dict) else [math.nan]
-    return (flops / moved, speed) if all(0 < x < math.inf for x in (flops, moved, speed, *heights)) else None
+def rooflines(platform: Platform) -> Iterator[Plot]:
+    """The usual one, for the tests whose operations were counted, and one of memory alone for the others."""
+    counted, others = list[list[Any]](), list[list[Any]]()
+    for entry in sorted(platform.entries, key=lambda entry: entry.kind.rank):
+        evidence, roof = entry.finding.evidence, entry.finding.evidence.get("roofline")
+        if not isinstance(roof, dict):
+            continue
+        memory = [*map(positive, (evidence.get("bytes"), evidence.get("gb_per_s"), roof.get("gb_per_s")))]
+        work = [*map(positive, (evidence.get("flops"), evidence.get("tflops"), roof.get("tflops")))]
+        if all(memory):
+            (counted if all(work) else others).append([entry.kind is Kind.SLOWER, *memory, *work])
+    for plot, rows in ((_of_operations, counted), (_of_memory, others)):
+        if rows:
+            yield partial(_roofline, plot, np.array(rows[:_DOTS], float).T, platform.name)
 
 
-def roofline(entries: Sequence[Entry], machine: str, figure: Figure) -> str:
-    """Each entry has a place on it. The roof is the highest that any of them measured."""
-    roofs = [entry.finding.evidence["roofline"] for entry in entries]
-    bandwidth, peak = (np.nanmax(numbers(roof.get(key) for roof in roofs)) for key in ("gb_per_s", "tflops"))
-    places = np.array([place_on_roofline(entry.finding.evidence) for entry in entries[:_DOTS]])
-    slower = np.array([bool(entry.rates and entry.rates.verdict == "slower") for entry in entries[:_DOTS]])
-    ridge = peak * 1e3 / bandwidth
-    axes = frame(figure)
+def _roofline(plot: Callable[..., np.ndarray], columns: np.ndarray, machine: str, figure: Figure) -> str:
+    axes, slower = frame(figure), columns[0] > 0
     logarithmic(axes, "x")
     logarithmic(axes, "y")
-    across = np.array([min(places[:, 0].min(), ridge) / 4, ridge, max(places[:, 0].max(), ridge) * 4])
-    roof = f"{bandwidth:,.0f} GB/s, {peak:.3g} TFLOP/s"
-    axes.plot(across, np.minimum(across * bandwidth / 1e3, peak), color=INK, linewidth=1.4, label=roof)
-    axes.plot(*places[~slower].T, "o", color=BLUE, ms=5, mew=0, alpha=0.7, label="a test")
+    places = plot(axes, *columns[1:])
+    axes.plot(*places[:, ~slower], "o", color=BLUE, ms=5, mew=0, alpha=0.7, label="a test")
     if slower.any():
-        axes.plot(*places[slower].T, "x", color=VERMILION, ms=6, mew=1.6, label="slower")
-    axes.set(xlabel="operations per byte", ylabel="TFLOP/s", ylim=(min(axes.get_ylim()[0], peak / 100), None))
+        axes.plot(*places[:, slower], "x", color=VERMILION, ms=6, mew=1.6, label="slower")
+    span_two_decades(axes)
     legend(axes)
     return f"Roofline of {clip(printable(machine), 30)}"
+
+
+def _of_operations(axes: Axes, *columns: np.ndarray) -> np.ndarray:
+    """Draws the highest roof that any test measured, and returns their places."""
+    moved, _, bandwidths, flops, speeds, peaks = columns
+    intensity, bandwidth, peak = flops / moved, bandwidths.max(), peaks.max()
+    ridge = peak * 1e3 / bandwidth
+    across = np.array([min(intensity.min(), ridge) / 4, ridge, max(intensity.max(), ridge) * 4])
+    roof = f"{bandwidth:,.0f} GB/s, {peak:.3g} TFLOP/s"
+    axes.plot(across, np.minimum(across * bandwidth / 1e3, peak), color=INK, linewidth=1.4, label=roof)
+    axes.set(xlabel="operations per byte", ylabel="TFLOP/s")
+    return np.array([intensity, speeds])
+
+
+def _of_memory(axes: Axes, *columns: np.ndarray) -> np.ndarray:
+    """Caches make the roof depend on the size, so each test has its own."""
+    moved, speeds, roofs = columns[0] / 1e6, *columns[1:3]
+    axes.vlines(moved, speeds, roofs, color=PALE, linewidth=1, zorder=1)
+    axes.plot(moved, roofs, "_", color=INK, ms=12, mew=1.4, label="a plain copy")
+    axes.set(xlabel="MB read and written", ylabel="GB/s", xlim=(moved.min() / 4, moved.max() * 4))
+    return np.array([moved, speeds])
 
 
 def trend(history: Mapping[str, Any], name: str, figure: Figure) -> str:

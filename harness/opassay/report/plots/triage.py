@@ -24,6 +24,7 @@ from opassay.report.plots.canvas import (
     legend,
     logarithmic,
     numbers,
+    span_two_decades,
 )
 from opassay.report.text import number
 
@@ -88,10 +89,12 @@ def _errors(profile: Nodes, figure: Figure) -> str:
     axes, starts = _along(profile, figure)
     errors = _column(profile, "error")
     axes.plot(starts, np.fmax.reduceat(errors, starts), "o", color=BLUE, ms=3, mew=0, label="measured")
-    raw = numbers(node.get("error") or 0.0 for node in profile)
-    if len(lost := np.unique(starts[np.searchsorted(starts, np.flatnonzero(~np.isfinite(raw)), "right") - 1])):
-        edge = axes.get_xaxis_transform()
-        axes.plot(lost, np.ones(len(lost)), "^", color="black", ms=5, transform=edge, clip_on=False, label="NaN, inf")
+    raw = numbers(-1 if node.get("error") is None else node["error"] for node in profile)
+    # A logarithmic axis has no place for these, so they stand on its edges.
+    for where, edge, look, name in ((raw == 0, 0.02, "|", "none"), (~np.isfinite(raw), 1, "^", "NaN, inf")):
+        if len(places := starts[np.logical_or.reduceat(where, starts)]):
+            heights, transform = np.full(len(places), edge), axes.get_xaxis_transform()
+            axes.plot(places, heights, look, color=INK, ms=5, transform=transform, clip_on=False, label=name)
     _blame(axes, profile, errors)
     return "Relative error, by node"
 
@@ -117,6 +120,5 @@ def _blame(axes: Axes, profile: Nodes, values: np.ndarray) -> None:
         axes.plot(guilty, values[guilty], "x", color=VERMILION, ms=7, mew=1.8, label="guilty")
     if not np.isfinite(values).any():
         axes.set_ylim(1e-9, 1)
-    low, high = axes.get_ylim()
-    axes.set_ylim(min(low, high / 100), high)  # So that at least two powers of ten are marked.
+    span_two_decades(axes)
     legend(axes)
