@@ -1,5 +1,7 @@
+import functools
 import itertools
 import pkgutil
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -9,14 +11,16 @@ from opassay.data.model_file import load_model
 from opassay.data.run_file import read_run
 from opassay.engine.model_job import check_model
 from opassay.engine.request import Request
+from opassay.oracle.formats import DLFLOAT16
 from opassay.runners.protocol import Build, Rejection
 from opassay_fusions import glu
 from opassay_fusions.nnpa import simulator
+from opassay_fusions.nnpa.device import OPERATORS
 from opassay_fusions.nnpa.dlfloat16 import decode, encode
 from opassay_suites.graphs import graph, weights
 from tests.corpus.fusions import EXPORTS, HERE, text_inputs
 from tests.corpus.graphs import MODELS, check, check_folder
-from tests.corpus.node_tests import numeric_cases
+from tests.corpus.node_tests import numeric_cases, reason_for
 from tests.corpus.placements import (
     BOTH,
     ROBERTA,
@@ -62,6 +66,30 @@ def test_roberta_is_in_budget_and_good_enough():
 def test_the_budget_catches_a_wrong_operator(name):
     with with_wrong_operator(name):
         assert check(ROBERTA, InProcess(), tokens(2, 12))[0].status == "fail"
+
+
+def test_the_budget_catches_a_long_product_that_is_summed_in_16_bits(tmp_path, monkeypatch):
+    def rounding(attributes, a, b):
+        return functools.reduce(lambda total, k: DLFLOAT16.round(total + a[:, k, None] * b[k]), range(len(b)), 0)
+
+    monkeypatch.setitem(OPERATORS, "MatMul", replace(OPERATORS["MatMul"], run=rounding))
+    model = graph("(float[16, 768] x) => (float[16, 8] y)", "y = MatMul(x, w)", w=weights(768, 8))
+    assert judged(model, tmp_path)[0].status == "fail"
+
+
+@pytest.mark.parametrize("body", ["y = MatMul(x, tenths)", "y = Tanh(x)", "y = Relu(x)"])
+def test_equal_values_that_round_alike_are_no_bias(tmp_path, body):
+    model = graph("(float[16, 256] x) => (float[16, 256] y)", body, tenths=np.full((256, 256), 0.1))
+    assert judged(model, tmp_path, {"x": np.full((16, 256), 0.3, np.float32)})[0].status == "pass"
+
+
+@pytest.mark.nightly
+def test_a_state_that_is_rounded_at_each_of_many_steps_is_honest(tmp_path):
+    remembering = 6.0 * (np.arange(192) < 32)[None]
+    constants = {"w": weights(1, 96, 16) / 4, "r": weights(1, 96, 32, seed=1) / 8, "b": remembering}
+    body = "y = GRU<hidden_size = 32, linear_before_reset = 1>(x, w, r, b)"
+    model = graph("(float[400, 2, 16] x) => (float[400, 1, 2, 32] y)", body, 20, **constants)
+    assert judged(model, tmp_path)[0].status == "pass"
 
 
 def test_what_stays_on_the_cpu_is_held_to_fp32(tmp_path):
@@ -209,6 +237,8 @@ def test_every_export(path, machine):
 def test_onnx_s_own_node_tests_raise_no_false_alarm(tmp_path):
     found = []
     for name, model, feeds, *_ in numeric_cases():
-        if "attention" not in name and (result := placed(model.proto, "onnx-to-zhigh:z=17")) != model.proto:
+        if "attention" in name or reason_for(name):  # Hundreds of attentions, and all alike.
+            continue
+        if (result := placed(model.proto, "onnx-to-zhigh:z=17")) != model.proto:
             found.append((judged(result, tmp_path, feeds, model.proto)[0].status, name))
     assert len(found) > 250 and not [name for status, name in found if status not in ("pass", "inconclusive")]

@@ -75,11 +75,19 @@ class Ensemble:
         fmt, truth = self.device, value.truth
         if fmt is None or not self.count or (not value.lanes and torch.equal(fmt.round(truth), truth)):
             return value
+        starts = list(value.lanes) or [widen(truth)] * self.count
         if all(_in_range(x.float(), fmt) for x in (truth, *value.lanes)):
-            return Value(truth, value.lanes, grain=fmt)  # So that weights need no lanes.
-        doubt = _rounding(widen(truth), fmt) * self.gain
-        starts = map(widen, value.lanes or [truth] * self.count)
-        return Value(truth, [fmt.saturate(x + doubt * self._draw(x.shape, x)) for x in starts])
+            lanes, grain = list(starts), fmt  # So that the lanes share one copy of a weight.
+        else:
+            doubt = _rounding(widen(truth), fmt) * self.gain
+            lanes, grain = [fmt.saturate(x + doubt * self._draw(x.shape, x)) for x in map(widen, starts)], None
+        if self._rounds(0):
+            lanes[0] = fmt.round(fmt.saturate(starts[0]))
+        return Value(truth, lanes, grain)
+
+    def _rounds(self, lane: int) -> bool:
+        """On a device one lane really rounds. Equal values then err alike, which noise cannot show."""
+        return self.device is not None and lane == 0 and self.count > 1
 
     def peek(self, value: Value) -> Tensor:
         return value.truth
@@ -158,7 +166,7 @@ class Ensemble:
         lanes = []
         for lane in range(self.count):
             own = [widen(v.lanes[lane]) if v.lanes else arg for v, arg in zip(operands, args, strict=True)]
-            for i, doubt in doubts.items():
+            for i, doubt in () if self._rounds(lane) else doubts.items():
                 own[i] = torch.addcmul(own[i], doubt, self._draw(doubt.shape, own[i]), value=self.gain)
             results = _attempt(step, own, truths)
             if results is None:  # A near tie changed a size or an index, so the lane borrows the truth's.
@@ -190,6 +198,8 @@ class Ensemble:
         return [Term(own), *shared]
 
     def _disturb(self, y: Tensor, terms: list[Term], fmt: Format, lane: int) -> Tensor:
+        if self._rounds(lane):
+            return fmt.round(y)
         own, *shared = terms
         if self.device:  # Before the noise, since a saturated operand plus a little is no overflow.
             y = y.masked_fill(self.device.overflows(y), math.nan)

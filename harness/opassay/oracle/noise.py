@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from opassay.oracle.formats import FP32, Format
+from opassay.oracle.formats import FP32, DeviceFormat, Format
 
 # Vector maths libraries and GPU intrinsics promise 1 to 4 ulp at worst. Three roundings' worth is an RMS
 # of about 0.9 ulp.
@@ -196,5 +196,6 @@ def measured(site: Site, in_fp32: Callable[[], Tensor]) -> list[Term]:
     except Exception:  # It has no fp32 form, so the allowance stands alone.
         return terms
     pooled = error.square().mean(-1, keepdim=True).sqrt() if error.ndim else error
-    share = site.unit / FP32.unit
-    return [*terms, Term(pooled.expand_as(size) * (size > 0) * (2 * share))]
+    # A device keeps the steps of such an operation, as the state of an LSTM, in its own format.
+    share = (site.format.unit / 2 if isinstance(site.format, DeviceFormat) else 2 * site.unit) / FP32.unit
+    return [*terms, Term(pooled.expand_as(size) * (size > 0) * share)]
