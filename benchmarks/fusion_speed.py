@@ -16,37 +16,21 @@ from benchmarks.rows import Row
 from opassay.data.passes import chosen_passes
 from opassay.runners.ort import OnnxRuntime
 from opassay.runners.protocol import Build
+from opassay.runners.timers import keep_freed_memory
 from opassay.runners.torch_graph import TorchGraph
 from opassay_fusions import glu, rope
-from opassay_suites.glu_fusion import GPT_OSS, SPLIT
-from opassay_suites.graphs import ACTIVATIONS, angles, graph
-from opassay_suites.rope_fusion import BODIES, CONSTANTS, PER_FEATURE
+from opassay_suites.glu_fusion import fuse_gpt_oss, fuse_swish
+from opassay_suites.rope_fusion import fuse_rope_flux, fuse_rope_gpt_oss, fuse_rope_llama
 from tests.corpus.fusions import HERE
 
 NODES = 10_000
-
-
-def rotation(layout, shape):
-    table = PER_FEATURE.get(layout, np.asarray)(angles(*shape[2:]))
-    body = BODIES[layout].format(x="x", y="y")
-    return graph(f"(float{shape} x) => (float{shape} y)", body, cos=np.cos(table), sin=np.sin(table), **CONSTANTS)
-
-
-def gating(body, rows, width, apart=False):
-    inputs = f"float[{rows}, {width}] g, float[{rows}, {width}] up" if apart else f"float[{rows}, {2 * width}] x"
-    return graph(f"({inputs}) => (float[{rows}, {width}] y)", body)
-
-
-SWIGLU = f"{ACTIVATIONS['silu']}  y = Mul(act, up)"
 GRAPHS = {
-    "RoPE, Llama": partial(rotation, "llama", [1, 32, 1024, 128]),
-    "RoPE, GPT-OSS": partial(rotation, "gpt_oss", [1, 64, 1024, 64]),
-    "RoPE, FLUX": partial(rotation, "flux", [1, 24, 1024, 128]),
-    "SwiGLU, one tensor": partial(gating, f"g, up = {SPLIT}  {SWIGLU}", 512, 9216),
-    "SwiGLU, two tensors": partial(gating, SWIGLU, 512, 14336, apart=True),
-    "GLU, GPT-OSS": partial(
-        gating, f"g = Slice(x, i0, end, last, i2)  up = Slice(x, i1, end, last, i2)  {GPT_OSS}", 1024, 2880
-    ),
+    "RoPE, Llama": fuse_rope_llama.full_models["llama3_8b"],
+    "RoPE, GPT-OSS": fuse_rope_gpt_oss.full_models["gpt_oss_20b"],
+    "RoPE, FLUX": fuse_rope_flux.full_models["flux1"],
+    "SwiGLU, one tensor": fuse_swish.full_models["flux2_klein"],
+    "SwiGLU, two tensors": fuse_swish.full_models["llama3_8b"],
+    "GLU, GPT-OSS": fuse_gpt_oss.full_models["gpt_oss_20b"],
 }
 
 
@@ -59,7 +43,7 @@ def speedups(model, folder):
     feeds = {name: np.random.default_rng(0).standard_normal(shape, np.float32) for name, shape in shapes.items()}
     for backend, runner in (("onnxruntime", OnnxRuntime), ("torch", TorchGraph)):
         contenders = {name: partial(runner(Build(path, "fp32", None)).run, feeds) for name, path in paths.items()}
-        yield backend, timing.ratio(timing.interleaved(contenders, timing.on_cpu, 15), "unfused", "fused")
+        yield backend, timing.ratio(timing.interleaved(contenders, "cpu", 15), "unfused", "fused")
 
 
 def stacked(nodes):
@@ -90,7 +74,7 @@ def seconds_to_fuse(model):
 
 
 def measure():
-    timing.keep_freed_memory()
+    keep_freed_memory()
     with tempfile.TemporaryDirectory() as folder:
         for name, build in GRAPHS.items():
             found = dict(speedups(build(), folder))

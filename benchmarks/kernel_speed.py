@@ -15,6 +15,7 @@ import torch
 from benchmarks import timing
 from benchmarks.workloads import COPY, GLUS, OURS, ROPES, glu_workload, matmul_workload, rope_workload
 from opassay.data.environment import describe_environment
+from opassay.runners.timers import keep_freed_memory
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 COLUMNS = [COPY, "eager", "torch.compile", "onnxruntime", "torch._scaled_mm"]
@@ -49,7 +50,7 @@ def require_agreement(name, contenders):
 
 def measure(name, workload, targets, device, rounds):
     require_agreement(name, workload.contenders)
-    samples = timing.interleaved(workload.contenders, timing.on_cpu if device == "cpu" else timing.on_gpu, rounds)
+    samples = timing.interleaved(workload.contenders, device, rounds)
     ratios = {}
     for contender in samples.keys() - {OURS}:  # A contender with several forms is taken at its best.
         column = contender.partition(",")[0]
@@ -84,7 +85,7 @@ def main():
         parser.error("--device cuda needs a GPU, and torch finds none")
     if not chosen or options.rounds < 1:
         parser.error("nothing would be timed; change -k or --rounds")
-    timing.keep_freed_memory()
+    keep_freed_memory()
     if options.device == "cuda":  # onnxruntime cannot share the default stream.
         torch.cuda.set_stream(torch.cuda.Stream())
     print("Contenders are given as multiples of our time, so above 1 is slower than ours.\n")

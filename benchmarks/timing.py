@@ -1,57 +1,36 @@
-"""Times contenders in turn, in one process, so that the machine's moods fall on all of them alike."""
+"""A fixed number of rounds among several contenders, by the timers and the turn-taking of `opassay bench`."""
 
-import ctypes
-import random
 import statistics
-import sys
 import time
+from itertools import islice
 
-import torch
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-
-
-def keep_freed_memory():
-    """onnxruntime reuses its outputs' memory, and torch pays for page faults. With this, nobody pays."""
-    if sys.platform == "linux":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+from opassay.checks.speed import Rules, rounds_of
+from opassay.runners.gpu_timer import GpuTimer
+from opassay.runners.timers import Timer
 
 
-def on_cpu(function):
-    time.sleep(0.01)  # The last contender's threads stop spinning,
-    function()  # and this one's wake up.
-    start = time.perf_counter()
-    function()
-    return time.perf_counter() - start
+class _Rested(Timer):
+    """These contenders have several pools of threads between them, and a pool spins after its work is done."""
+
+    def visit(self, calls, samples):
+        time.sleep(0.01)  # The last contender's threads stop spinning,
+        self.function()  # and this one's wake up.
+        return super().visit(1, 1)
 
 
-def on_gpu(function):
-    """Device time from a cold L2 cache. Clearing it also lets the host run ahead, which hides the launch."""
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    scrub = torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
-    for _ in range(4):
-        scrub.zero_()
-    start.record()
-    function()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1000
+class _Uncaptured(GpuTimer):
+    def use_graph(self, wanted):
+        """onnxruntime keeps to its own stream, so no graph could hold every contender."""
+        return False
 
 
-def interleaved(contenders, clock, rounds):
-    """The seconds of each contender in each round. The order is shuffled every round."""
-    for function in contenders.values():
-        for _ in range(3):
-            function()
-    names, shuffler = list(contenders), random.Random(0)
-    samples = {name: [] for name in names}
-    for _ in range(rounds):
-        shuffler.shuffle(names)
-        for name in names:
-            samples[name].append(clock(contenders[name]))
-    return samples
+def interleaved(contenders, device, rounds):
+    """The seconds of each contender in each round."""
+    for function in contenders.values():  # Compiling is not to use up the time for warming.
+        function()
+    timers = list(map(_Rested if device == "cpu" else _Uncaptured, contenders.values()))
+    columns = zip(*islice(rounds_of(timers, Rules(seed=0)), rounds), strict=True)
+    return {name: list(map(min, column)) for name, column in zip(contenders, columns, strict=True)}
 
 
 def ratio(samples, name, baseline):

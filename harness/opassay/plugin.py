@@ -5,23 +5,27 @@ pytest loads this in every project where opassay is installed, so it imports not
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import pytest
 
 from opassay.data.cases import DECLARED, Case, imports_opassay
 from opassay.data.environment import describe_environment
 from opassay.data.errors import UsageError
-from opassay.data.findings import Finding, Status, exit_code, gravest
-from opassay.data.run_file import Run, prepare_folder, write_run
+from opassay.data.findings import Finding, Status, excused, exit_code, gravest, known_state, remarks
+from opassay.data.known import mark_known
+from opassay.data.run_file import Run, aborted, prepare_folder, write_run
 
 if TYPE_CHECKING:
     from opassay.engine.collect import Item, Key
+    from opassay.engine.fixture_job import FixtureRun
+    from opassay.engine.settings import Settings
     from opassay.engine.suite_job import SuiteRun
+    from opassay.engine.timed import Entry
 
 _DECLARES = re.compile(rb"[.@]\s*(fusion_)?case\b|\b(fusion_case|case|GraphCase)\(")
 
@@ -58,15 +62,26 @@ class _Cases:
         self._config = config
 
     @cached_property
-    def run(self) -> "SuiteRun":
-        """The very runner of `opassay run`, so that the two cannot disagree."""
+    def settings(self) -> "Settings":
         from opassay.engine.settings import Settings
-        from opassay.engine.suite_job import SuiteRun
 
         names = ("device", "seed", "repeats", "rebuilds", "timeout", "full", "strict")
         paths = tuple(dict.fromkeys(argument.partition("::")[0] for argument in self._config.args))
-        run = SuiteRun(Settings(paths, **{name: self._config.getoption(f"opassay_{name}") for name in names}))
-        self._config.add_cleanup(run.close)
+        return Settings(paths, **{name: self._config.getoption(f"opassay_{name}") for name in names})
+
+    @cached_property
+    def run(self) -> "SuiteRun":
+        """The very runner of `opassay run`, so that the two cannot disagree."""
+        from opassay.engine.suite_job import SuiteRun
+
+        self._config.add_cleanup((run := SuiteRun(self.settings)).close)
+        return run
+
+    @cached_property
+    def timing(self) -> "FixtureRun":
+        from opassay.engine.fixture_job import FixtureRun
+
+        self._config.add_cleanup((run := FixtureRun(replace(self.settings, repeats=0))).close)
         return run
 
     @pytest.hookimpl(wrapper=True)
@@ -81,7 +96,7 @@ class _Cases:
         return found
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_pycollect_makeitem(self, collector: pytest.Collector, name: str, obj: object) -> list["CaseItem"] | None:
+    def pytest_pycollect_makeitem(self, collector: pytest.Collector, name: str, obj: object) -> list["_Ours"] | None:
         """All the cases of a module are collected with the first, since some have no name of their own."""
         if not isinstance(collector, pytest.Module) or not _holds_cases(name, obj):
             return None
@@ -91,7 +106,7 @@ class _Cases:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         """A test's id depends on its own file alone, for --lf. Its findings carry a name that is unique in the run."""
-        ours = [item for item in items if isinstance(item, CaseItem)]
+        ours = [item for item in items if isinstance(item, _Ours)]
         if not ours:
             return
         from opassay.engine.collect import Expander, cases_in
@@ -107,7 +122,7 @@ class _Cases:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Any:
         report = yield
-        if isinstance(item, CaseItem) and call.when == "call":  # As text, which is what crosses to xdist's controller.
+        if isinstance(item, _Ours) and call.when == "call":  # As text, which is what crosses to xdist's controller.
             report.opassay_findings = json.dumps(list(map(asdict, item.findings)))
         return report
 
@@ -116,12 +131,28 @@ def _holds_cases(name: str, value: object) -> bool:
     return name == DECLARED or issubclass(type(value), Case)  # isinstance would wake a lazy proxy.
 
 
-def _items(module: pytest.Module) -> list["CaseItem"]:
+def _items(module: pytest.Module) -> list["_Ours"]:
+    """Speed items exist only when pytest-benchmark is asked for by name, since they add to the time of every run."""
     from opassay.engine.collect import Expander, cases_in
 
-    cases = cases_in(module.obj)
-    items = Expander(module.config.getoption("opassay_full")).items(str(module.path), cases)
-    return [CaseItem.from_parent(module, name=item.id, item=item, case=cases[item.key]) for item in items]
+    cases, option = cases_in(module.obj), module.config.getoption
+    items = list(Expander(option("opassay_full")).items(str(module.path), cases))
+    found: list[_Ours] = []
+    if not option("benchmark_only", False):
+        found += [CaseItem.from_parent(module, name=item.id, item=item, case=cases[item.key]) for item in items]
+    if option("benchmark_only", False) or option("benchmark_enable", False):
+        from opassay.engine.bench_plan import entries_of
+
+        settings = _cases(module.config).settings
+        for case, entry in [(cases[i.key], entry) for i in items for entry in entries_of(i, cases[i.key], settings)]:
+            found.append(SpeedItem.from_parent(module, name=f"{entry.item.id}-speed", entry=entry, case=case))
+    return found
+
+
+def _cases(config: pytest.Config) -> _Cases:
+    cases = config.pluginmanager.get_plugin("opassay-cases")
+    assert isinstance(cases, _Cases)
+    return cases
 
 
 def _marks(case: Case, values: Iterable[object]) -> Iterator[pytest.Mark]:
@@ -139,13 +170,14 @@ def _marks(case: Case, values: Iterable[object]) -> Iterator[pytest.Mark]:
 class _CaseFile(pytest.Module):
     """A file that is no test module, so only its cases are taken."""
 
-    def collect(self) -> list["CaseItem"]:
+    def collect(self) -> list["_Ours"]:
         return _items(self)
 
 
-class CaseItem(pytest.Item):
-    def __init__(self, *, item: "Item", case: Case, **node: Any) -> None:
-        super().__init__(**node)
+class _Ours(pytest.Item):
+    """An item whose outcome is that of its findings."""
+
+    def adopt(self, item: "Item", case: Case) -> None:
         self.item, self._case = item, case
         self.findings: list[Finding] = []
         self.add_marker("opassay")
@@ -153,22 +185,24 @@ class CaseItem(pytest.Item):
         for mark in _marks(case, vars(self.parent.obj).values()):
             self.add_marker(getattr(pytest.mark, mark.name).with_args(*mark.args, **mark.kwargs))
 
-    def runtest(self) -> None:
-        cases = self.config.pluginmanager.get_plugin("opassay-cases")
-        assert cases is not None
+    def judge(self, work: Callable[[_Cases], list[Finding]]) -> None:
+        cases = _cases(self.config)
         try:
-            run = cases.run
+            self.findings = mark_known(work(cases))
         except UsageError as error:  # No item can run, so it is said once.
             self.session.shouldfail = "opassay cannot run here"
             raise pytest.fail.Exception(str(error), pytrace=False) from None
-        self.findings = run.check(self.item, self._case)
-        self.add_report_section("call", "opassay", "\n".join(str(f) for f in self.findings if f.status is Status.PASS))
-        status = gravest(finding.status for finding in self.findings)
+        passes = [f for f in self.findings if f.status is Status.PASS]
+        self.add_report_section("call", "opassay", "\n".join(map(str, passes)))
+        for finding in filter(known_state, passes):
+            self.warn(pytest.PytestWarning(str(finding)))
         troubles = [f for f in self.findings if f.status not in (Status.PASS, Status.SKIP)]
-        if status is Status.SKIP:
+        if gravest(finding.status for finding in self.findings) is Status.SKIP:
             self._skip(self.findings[0].message)
-        if exit_code(self.findings, run.settings.strict):
+        if exit_code(self.findings, cases.settings.strict):
             pytest.fail("\n".join(map(str, troubles)), pytrace=False)
+        for finding in filter(excused, troubles):
+            pytest.xfail(" ".join(remarks(finding)))
         if troubles:  # A test that could not have failed is not shown green.
             self._skip(f"inconclusive {troubles[0].check}: {troubles[0].message}")
 
@@ -178,6 +212,26 @@ class CaseItem(pytest.Item):
     def reportinfo(self) -> tuple[Path, int, str]:
         code = getattr(getattr(self._case, "reference", None), "__code__", None)
         return self.path, code.co_firstlineno - 1 if code and code.co_filename == str(self.path) else 0, self.name
+
+
+class CaseItem(_Ours):
+    def __init__(self, *, item: "Item", case: Case, **node: Any) -> None:
+        super().__init__(**node)
+        self.adopt(item, case)
+
+    def runtest(self) -> None:
+        self.judge(lambda cases: cases.run.check(self.item, self._case))
+
+
+class SpeedItem(_Ours, pytest.Function):
+    """A test function that takes the `benchmark` fixture, which is how pytest-benchmark knows its own."""
+
+    def __init__(self, *, entry: "Entry", case: Case, **node: Any) -> None:
+        def speed(benchmark: Any) -> None:
+            self.judge(lambda cases: cases.timing.time(replace(entry, item=self.item), benchmark))
+
+        super().__init__(callobj=speed, **node)
+        self.adopt(cast("Item", entry.item), case)
 
 
 class _Recorder:
@@ -198,7 +252,6 @@ class _Recorder:
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         if session.config.getoption("collectonly"):
             return
-        if exitstatus not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED) or session.shouldfail:
-            # What was found is kept, with a mark so that it cannot be taken for a whole run.
-            self._findings.append(Finding("pytest", {}, "accuracy", Status.ERROR, "pytest stopped before the end."))
-        write_run(Run(describe_environment(session.config.getoption("opassay_device")), self._findings), self._folder)
+        run = Run(describe_environment(session.config.getoption("opassay_device")), self._findings)
+        whole = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED) and not session.shouldfail
+        write_run(run if whole else aborted(run, "pytest stopped before the end."), self._folder)

@@ -16,6 +16,8 @@ HALVED = "(float[4, 6, 8] x) => (float[4, 6, 4] y)"
 SPLIT = "Split<axis = -1, num_outputs = 2>(x)"
 GPT_OSS = """capped = Min(g, high)  clamped = Clip(up, low, high)  z = Mul(capped, alpha)  s = Sigmoid(z)
     act = Mul(capped, s)  shifted = Add(clamped, one)  y = Mul(shifted, act)"""
+SWIGLU = f"{ACTIVATIONS['silu']}  y = Mul(act, up)"
+WOVEN = f"g = Slice(x, i0, end, last, i2)  up = Slice(x, i1, end, last, i2)  {GPT_OSS}"
 
 
 def wide() -> dict[str, np.ndarray]:
@@ -26,6 +28,12 @@ def wide() -> dict[str, np.ndarray]:
 def projected(formula: str) -> ModelProto:
     body = f"g = MatMul(x, to_gate)  up = MatMul(x, to_up)  {formula}"
     return graph(HALVED, body, to_gate=weights(8, 4), to_up=weights(8, 4, seed=1))
+
+
+def gating(body: str, rows: int, width: int, apart: bool = False) -> ModelProto:
+    """At any size. With `apart`, the gate and the values are two inputs."""
+    inputs = f"float[{rows}, {width}] g, float[{rows}, {width}] up" if apart else f"float[{rows}, {2 * width}] x"
+    return graph(f"({inputs}) => (float[{rows}, {width}] y)", body)
 
 
 # The other cases try every near miss, so a few do for each of these.
@@ -44,6 +52,10 @@ for activation in ("silu", "gelu", "gelu_tanh"):
 
 @case(
     dtypes=["fp32", "fp16"],
+    full_models={
+        "flux2_klein": partial(gating, f"g, up = {SPLIT}  {SWIGLU}", 512, 9216),
+        "llama3_8b": partial(gating, SWIGLU, 512, 14336, apart=True),
+    },
     faults=[
         faults.swapped_halves,
         faults.any_axis,
@@ -83,9 +95,13 @@ def fuse_fp16_by_fp32() -> ModelProto:
     return graph("(float16[4, 6, 8] x) => (float[4, 6, 4] y)", body)
 
 
-@case(inputs=wide, faults=[faults.contiguous_halves, faults.alpha_of_one, faults.no_plus_one, faults.no_clamp])
+@case(
+    inputs=wide,
+    faults=[faults.contiguous_halves, faults.alpha_of_one, faults.no_plus_one, faults.no_clamp],
+    full_models={"gpt_oss_20b": partial(gating, WOVEN, 1024, 2880)},
+)
 def fuse_gpt_oss() -> ModelProto:
-    return graph(HALVED, f"g = Slice(x, i0, end, last, i2)  up = Slice(x, i1, end, last, i2)  {GPT_OSS}")
+    return graph(HALVED, WOVEN)
 
 
 @case(inputs=wide, near_misses=20)

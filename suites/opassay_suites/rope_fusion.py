@@ -46,8 +46,16 @@ def stored_tables(layout: str, partly: bool = False, opset: int = 20) -> ModelPr
     return graph(PARTIAL if partly else SQUARE, body, opset, cos=np.cos(table), sin=np.sin(table), **CONSTANTS)
 
 
+def rotation(layout: str, shape: list[int]) -> ModelProto:
+    """Of `[B, H, L, S]`, at any size."""
+    table = PER_FEATURE.get(layout, np.asarray)(angles(*shape[2:]))
+    body = BODIES[layout].format(x="x", y="y")
+    return graph(f"(float{shape} x) => (float{shape} y)", body, cos=np.cos(table), sin=np.sin(table), **CONSTANTS)
+
+
 @case(
     dtypes=["fp32", "fp16"],
+    full_models={"llama3_8b": partial(rotation, "llama", [1, 32, 1024, 128])},
     faults=[
         faults.wrong_pairing,
         faults.flipped_sine,
@@ -60,12 +68,15 @@ def fuse_rope_llama() -> ModelProto:
     return stored_tables("llama")
 
 
-@case(faults=[faults.any_order_of_split_outputs, faults.table_at_an_offset])
+@case(
+    faults=[faults.any_order_of_split_outputs, faults.table_at_an_offset],
+    full_models={"gpt_oss_20b": partial(rotation, "gpt_oss", [1, 64, 1024, 64])},
+)
 def fuse_rope_gpt_oss() -> ModelProto:
     return stored_tables("gpt_oss")
 
 
-@case(faults=[faults.reordered_axes])
+@case(faults=[faults.reordered_axes], full_models={"flux1": partial(rotation, "flux", [1, 24, 1024, 128])})
 def fuse_rope_flux() -> ModelProto:
     return stored_tables("flux")
 

@@ -5,6 +5,7 @@ windows is scored at once, so a regression that was mended a week later shows as
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
@@ -45,6 +46,10 @@ class Changes:
     drift: float | None = None
     """The ratio by which the series has moved apart from its steps, if that is beyond the threshold."""
 
+    @property
+    def overall(self) -> float:
+        return math.prod(step.ratio for step in self.steps) * (self.drift or 1.0)
+
 
 def find_changes(times: np.ndarray, threshold: float = THRESHOLD) -> Changes:
     if len(times) < _FEWEST:
@@ -55,13 +60,17 @@ def find_changes(times: np.ndarray, threshold: float = THRESHOLD) -> Changes:
     fast, slow = map(math.log, limits(threshold))
     while len(cuts) > 2:  # Drift shows as stairs. Taking out one stair widens the view of the next.
         cuts = _relocated(y, cuts)
-        doubts = [_doubt(y, *cuts[i - 1 : i + 2], noise, bar, fast, slow) for i in range(1, len(cuts) - 1)]
+        doubts = [_doubt(y, start, cut, end, noise, bar, fast, slow) for start, cut, end in _threes(cuts)]
         if max(doubts) <= 0:
             break
         del cuts[1 + doubts.index(max(doubts))]
-    steps = tuple(_step(y, *cuts[i - 1 : i + 2], noise) for i in range(1, len(cuts) - 1))
+    steps = tuple(_step(y, start, cut, end, noise) for start, cut, end in _threes(cuts))
     drift = sum(_rise(y[start:end], noise, bar) for start, end in pairwise(cuts))
     return Changes(steps, None if fast < drift < slow else math.exp(drift))
+
+
+def _threes(cuts: list[int]) -> Iterator[tuple[int, int, int]]:
+    return zip(cuts, cuts[1:], cuts[2:], strict=False)
 
 
 def _tamed(y: np.ndarray) -> tuple[np.ndarray, float]:

@@ -91,7 +91,7 @@ class _Speeds:
         return stored if other and stored.evidence.get("verdict") == Verdict.SLOWER else now
 
     def _stored(self, was: Finding | None, now: Finding) -> Finding:
-        old, new = was and timing_of(was.evidence), timing_of(now.evidence)
+        old, new = timing_of(was.evidence) if was else None, timing_of(now.evidence)
         if was is None or old is None:
             return changed(None, now) if was is None or now.status is Status.FAIL else now
         evidence = {key: value for key, value in now.evidence.items() if key not in ("change", "interleaved")}
@@ -101,12 +101,20 @@ class _Speeds:
         own = positive(now.evidence.get("threshold"))
         threshold = own if own and own < 1 else self.threshold
         speed = compare_timings(old, new, threshold, self._noise(was, now), self.risk)
-        if self.unlike:
-            remark = f"the hardware differs ({'; '.join(self.unlike)})"
+        if remark := self._unlike(was, now):
             speed = replace(speed, verdict=Verdict.INCONCLUSIVE, interval=(0.0, math.inf), remark=remark)
         label = "the old run" if self.commit == "unknown" else self.commit[:6]
         evidence |= compared(speed, label) | ({"change": "new"} if speed.verdict is Verdict.SLOWER else {})
         return replace(now, status=speed.verdict.status, message=speed.sentence(label), evidence=evidence)
+
+    def _unlike(self, was: Finding, now: Finding) -> str | None:
+        before, after = was.evidence.get("timer"), now.evidence.get("timer")
+        if self.unlike:
+            return f"the hardware differs ({'; '.join(self.unlike)})"
+        if before and after and before != after:
+            return f"one was timed by {before}, and the other by {after}"
+        before, after = was.evidence.get("inputs"), now.evidence.get("inputs")
+        return f"its inputs were {before}, and are {after}" if before and after and before != after else None
 
     def _noise(self, was: Finding, now: Finding) -> float:
         if self.noise is not None:

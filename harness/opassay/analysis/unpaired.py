@@ -24,6 +24,7 @@ _ENOUGH = 10
 @dataclass(frozen=True)
 class Timing:
     median: float
+    fastest: float
     quartile: float
     """The lower one. Other processes only ever add time, and on a busy machine they reach the median."""
     error: float
@@ -37,14 +38,14 @@ def timing_of(evidence: Mapping[str, Any]) -> Timing | None:
     if not median:
         return None
     samples = _numbers(evidence.get("samples"))
-    if len(samples) > 1:
+    # pytest-benchmark gives these of all its samples, and saves the samples themselves only when it is asked to.
+    fastest, quartile = (positive(evidence.get(key)) or median for key in ("fastest", "lower_quartile"))
+    count = positive(evidence.get("rounds")) or 1
+    if len(samples) > 1 and "lower_quartile" not in evidence:
         fastest, quartile, count = min(samples), statistics.quantiles(samples, method="inclusive")[0], len(samples)
-    else:  # pytest-benchmark saves no samples unless it is asked to.
-        fastest, quartile = (positive(evidence.get(key)) or median for key in ("fastest", "lower_quartile"))
-        count = int(positive(evidence.get("rounds")) or 1) or 1
     # A quarter of the samples lie on either side of the quartile, which gives their density there.
     gap = min(abs(math.log(quartile / fastest)), abs(math.log(median / quartile)))
-    return Timing(median, quartile, 4 * gap * math.sqrt(0.25 * 0.75 / count), samples)
+    return Timing(median, fastest, quartile, 4 * gap * math.sqrt(0.25 * 0.75 / count), samples)
 
 
 def noise_across(pairs: Sequence[tuple[Timing, Timing]]) -> float:
@@ -66,9 +67,10 @@ def compare_timings(old: Timing, new: Timing, threshold: float, noise: float, ri
     if old == new and len(set(old.samples)) > 1:  # One measurement, given twice.
         spread = 0.0
     reach = math.exp(min(statistics.NormalDist().inv_cdf(1 - risk / 2) * spread, 50.0))
-    # A change that only the slower calls show is neither a verdict nor to be overlooked.
-    medians = new.median / old.median
-    interval = min(ratio / reach, medians), max(ratio * reach, medians)
+    # A neighbour that is busy through most of a run moves the quartile and not the best call. And a change that only
+    # the slower calls show is not to be overlooked. So a verdict needs all three.
+    (low, high), medians = sorted([ratio, new.fastest / old.fastest]), new.median / old.median
+    interval = min(low / reach, medians), max(high * reach, medians)
     verdict = verdict_of(interval, threshold)
     remark = f"runs that are timed apart differ by {noise * 100:.2g}%" if verdict is Verdict.INCONCLUSIVE else ""
     return Speed(verdict, ratio, interval, threshold, new.median, old.median, remark=remark)

@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 from opassay.data.errors import UsageError
+from opassay.data.speed import require_threshold
 
 Function = Callable[..., Any]
 Inputs = Callable[[], Any]
@@ -60,6 +61,8 @@ class KernelCase:
     keep_dtype: Sequence[int] = ()
     gradients: bool | None = None
     min_cosine: float | None = None
+    threshold: float | None = None
+    work: Function | None = None
 
     def __call__(self, *args: Any) -> Any:
         return self.reference(*args)
@@ -95,6 +98,8 @@ class FusionCase:
     near_misses: int = 0
     verify: Function | None = None
     faults: Mapping[str, Any] = field(default_factory=dict)
+    threshold: float | None = None
+    full_models: Mapping[str, Callable[[], Any]] = field(default_factory=dict)
 
     def __call__(self) -> Any:
         return self.model()
@@ -116,6 +121,8 @@ def case(
     keep_dtype: Sequence[int] = (),
     gradients: bool | None = None,
     min_cosine: float | None = None,
+    threshold: float | None = None,
+    work: Function | None = None,
 ) -> Callable[[Function], KernelCase]:
     """Declare that `candidates` compute the decorated function, for pytest or `opassay run` to check.
 
@@ -130,6 +137,8 @@ def case(
         keep_dtype: The positions of arguments that are not cast, such as fp32 scales.
         gradients: True demands a backward, and False leaves it unchecked. By default it is checked if it exists.
         min_cosine: The precision check's target, in place of that of each dtype.
+        threshold: The change in rate that counts for `opassay bench` and `compare`, in place of theirs.
+        work: Takes the arguments, and returns a dict with `bytes`, `flops` or both, in place of the reference's.
     """
     if isinstance(inputs, Mapping):
         makers = dict(inputs)
@@ -155,6 +164,9 @@ def case(
         raise UsageError("`keep_dtype` must list the positions of arguments. Write keep_dtype=[1, 2].")
     if min_cosine is not None and not (isinstance(min_cosine, Real) and 0 <= float(min_cosine) <= 1):
         raise UsageError(f"min_cosine={min_cosine!r} cannot be used. Give a number from 0 to 1.")
+    if work is not None and not callable(work):
+        raise UsageError("`work` must be a function of the arguments. Write work=lambda x: {'flops': 5 * x.numel()}.")
+    threshold = None if threshold is None else require_threshold(threshold)
     named = _named([*candidates, *faults])
 
     def declare(reference: Function) -> KernelCase:
@@ -174,6 +186,8 @@ def case(
             keep_dtype=list(keep_dtype),
             gradients=gradients,
             min_cosine=min_cosine,
+            threshold=threshold,
+            work=work,
         )
         _file(declared)
         return declared
@@ -192,6 +206,8 @@ def fusion_case(
     near_misses: int = 200,
     verify: Function | None = None,
     faults: Sequence[Any] = (),
+    threshold: float | None = None,
+    full_models: Mapping[str, Callable[[], Any]] | None = None,
 ) -> Callable[[Callable[[], Any]], FusionCase]:
     """Declare that a pass fires on the model that the decorated function returns, and is safe on its near misses.
 
@@ -209,6 +225,8 @@ def fusion_case(
         near_misses: The most that are tried.
         verify: Takes the result, and raises `AssertionError` or returns false if it is not what it should be.
         faults: Wrong passes. The case fails unless its checks catch each one.
+        threshold: The change in rate that counts for `opassay bench` and `compare`, in place of theirs.
+        full_models: Functions by name, each returning a model of real size for `opassay bench --full` to time.
     """
     for each in (rewrite, *faults):
         parts = each.values() if isinstance(each, Mapping) else [each]
@@ -223,11 +241,14 @@ def fusion_case(
     dtypes, backends = ([x] if isinstance(x, str) else list(x) for x in (dtypes or (), backends))
     if set(dtypes) - {"fp32", "fp16", "bf16"}:
         raise UsageError(f"The dtypes {dtypes} are not known. Choose from fp32, fp16 and bf16.")
+    if full_models is not None and not _is_named_functions(full_models):
+        raise UsageError("`full_models` must map names to functions. Write full_models={'name': make_model}.")
+    timing = None if threshold is None else require_threshold(threshold), dict(full_models or {})
 
     def declare(model: Callable[[], Any]) -> FusionCase:
         planted = dict(_named(faults))
         options = fires, makes, inputs, dtypes or ["own"], backends, near_misses, verify, planted
-        declared = FusionCase(name_of(model), model, rewrite, *options)
+        declared = FusionCase(name_of(model), model, rewrite, *options, *timing)
         _file(declared)
         return declared
 

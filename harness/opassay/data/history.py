@@ -22,7 +22,6 @@ from opassay.data.speed import positive
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-FOLDER = Path("results/history")
 SERIES = ["machine", "case", "variant", "check"]
 """The columns that name one line through time."""
 COLUMNS = ["time", "commit", *SERIES, "status", "value"]
@@ -91,8 +90,9 @@ def _rows(file: Path, header: bytes) -> bytes:
 def _parsed(text: bytes) -> "DataFrame":
     import pandas as pd
 
-    types = dict.fromkeys(COLUMNS, "category") | {"value": "float64"}
+    types = dict.fromkeys(COLUMNS, "object") | {"value": "float64"}  # As categories, "007" would become a number.
     frame = pd.read_csv(io.BytesIO(text), dtype=types, keep_default_na=False, na_values={"value": [""]})[COLUMNS]
+    frame = frame.astype(dict.fromkeys(COLUMNS[:-1], "category"))
     if not set(frame["status"].cat.categories) <= set(Status):
         raise ValueError("a row is cut short, or has no status")
     moments = pd.to_datetime(frame["time"].cat.categories, format="ISO8601", utc=True)

@@ -72,6 +72,27 @@ def check(item: Item, settings: Settings) -> Report:
     return Report({name: replace(a, failing=None) for name, a in answers.items()}, interpreter.launches > 0, layouts)
 
 
+def accuracy_of(item: Item, settings: Settings, regimes: Sequence[str] | None = None) -> Answer:
+    """The one check that timing waits for. It skips a kernel that would run in Triton's interpreter."""
+    with watched() as interpreter:
+        try:
+            job = _Job(item, settings)
+            interpreter.most_programs = 0
+            with suppress(_Skipped):
+                job.warm_up()
+            if interpreter.launches:
+                return Answer(Status.SKIP, "A time in Triton's interpreter would mean nothing. Use a GPU.", {})
+            return replace(check_accuracy(job.subject, regimes), failing=None)
+        except _Skipped as reason:
+            return Answer(Status.SKIP, str(reason), {})
+        except NoTruth as error:
+            return Answer(Status.INCONCLUSIVE, str(error), {})
+
+
+def arguments_of(item: Item, settings: Settings) -> list[Any]:
+    return _Job(item, settings).args
+
+
 def fence(item: Item, settings: Settings, layout: int, side: Side) -> None:
     """Follows `check`. The parent makes each call by itself, so that it knows which one killed this process."""
     job = _job(item, settings)

@@ -32,7 +32,7 @@ class GpuTimer(Timer):
 
     def _batch(self, calls: int) -> float:
         """Clearing the cache also keeps the device busy while the host launches the call."""
-        function = self._graph.replay if self._graph else self._function
+        function = self._graph.replay if self._graph else self.function
         scrub = _scrub(torch.cuda.current_device())
         events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(calls)]
         torch.cuda.synchronize()
@@ -47,7 +47,7 @@ class GpuTimer(Timer):
     def use_graph(self, wanted: bool) -> bool:
         self._graph = None
         if wanted and min(self.visit(1, _CALLS_BEFORE_CAPTURE)) < _TINY:
-            self._graph = _captured(self._function)
+            self._graph = _captured(self.function)
         self.method = "CUDA graph" if self._graph else "events"
         return self._graph is not None
 

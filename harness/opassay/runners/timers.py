@@ -34,13 +34,13 @@ class Timer:
 
     def __init__(self, function: Call, reset: Call | None = None, now: Clock = time.perf_counter) -> None:
         """`reset` restores what `function` changes. It runs before each batch, and is not timed."""
-        self._function, self._reset, self._now = function, reset, now
+        self.function, self.reset, self._now = function, reset, now
 
     def visit(self, calls: int, samples: int) -> Sequence[float]:
         times = []
         for _ in range(samples):
-            if self._reset:
-                self._reset()
+            if self.reset:
+                self.reset()
             times.append(max(self._batch(calls) / calls, _LEAST))
         return times
 
@@ -48,7 +48,7 @@ class Timer:
         return False
 
     def _batch(self, calls: int) -> float:
-        function, loop, wait = self._function, range(calls), _waiter()
+        function, loop, wait = self.function, range(calls), _waiter()
         wait()
         started = self._now()
         for _ in loop:

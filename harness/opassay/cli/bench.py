@@ -1,0 +1,113 @@
+"""`opassay bench`."""
+
+import shlex
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from opassay.cli.judging import Between, input_options, judging_options, words_of
+from opassay.cli.speed_options import conclude, threshold_option
+from opassay.data.errors import UsageError, brief
+
+_OF_MODELS = ("backend", "dtype", "inputs", "shape", "against")
+_OF_TIMING = ("expression", "baseline", "build", "threshold", "max_seconds")
+
+
+@click.command(short_help="Time kernels, fusions and models; with a baseline, in turn with the old code.")
+@click.argument("paths", nargs=-1, type=click.Path(path_type=Path), metavar="[PATH]...")
+@click.option("-k", "expression", default="", metavar="EXPR", help="Select by id, as in -k 'rope and not fp16'.")
+@click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", help="Where to run (default cpu).")
+@click.option("--full", is_flag=True, help="Also time the full-size shapes.")
+@click.option("--baseline", metavar="GIT_REF", help="Fail what is slower than at this commit.")
+@click.option("--build", metavar="COMMAND", help="A shell command that builds the old code, in its own folder.")
+@threshold_option
+@click.option(
+    "--max-seconds",
+    type=Between(0, 1e6, min_open=True),
+    metavar="SECONDS",
+    help="Give up on a comparison after this long (default 10, or up to 120 for slow calls).",
+)
+@click.option("--backend", metavar="NAME", help="For a model: onnxruntime (where installed), openvino or torch.")
+@click.option("--dtype", type=click.Choice(["fp32", "fp16", "bf16"]), help="For a model (default: its own).")
+@input_options
+@click.option("--against", type=click.Path(path_type=Path), metavar="ORIGINAL", help="Fail a model slower than this.")
+@judging_options
+def bench(paths: tuple[Path, ...], device: str, out: Path | None, strict: bool, **given: Any) -> None:
+    """Time the cases in the Python files and folders PATH, or the .onnx files among them, or the built-in suite.
+
+    A case must pass accuracy first. Without --baseline or --against, no time is too slow.
+    """
+    from opassay.data.environment import describe_environment
+    from opassay.data.findings import Finding, Status
+    from opassay.data.known import mark_known
+    from opassay.data.run_file import Run, aborted, prepare_folder, write_run
+    from opassay.engine.bench_job import Bench
+    from opassay.engine.bench_setup import NothingToTime, Options, set_up
+    from opassay.engine.settings import Settings
+    from opassay.engine.timed import ModelOptions
+    from opassay.report.terminal import Terminal
+
+    _require_sense(paths, given)
+    mark_known([])
+    settings = Settings(tuple(map(str, paths)), device, given["seed"], 0, 0, given["timeout"], given["full"], strict)
+    models = ModelOptions(*(given[name] for name in _OF_MODELS))
+    options = Options(models=models, **{name: given[name] for name in _OF_TIMING})
+    findings: list[Finding] = []
+
+    def save(run: Run) -> None:
+        if out:
+            write_run(run, out)
+
+    if out:
+        prepare_folder(out)
+    with ExitStack() as stack:
+        terminal = stack.enter_context(closing(Terminal()))
+        try:
+            setup = set_up(stack, settings, options, terminal.progress)
+        except NothingToTime as error:
+            save(Run(describe_environment(device), [Finding("bench", {}, "speed", Status.SKIP, str(error))]))
+            raise
+
+        def so_far() -> Run:
+            return Run(describe_environment(device) | setup.environment, findings)
+
+        # Whatever ends this process, no older run is left to be taken for this one.
+        save(aborted(so_far(), "The timing was killed before its end."))
+        try:
+            for entry, new in Bench(setup, settings, options).findings(terminal.progress):
+                replay = {"replay": _replay(entry.item.id)}
+                new = mark_known(
+                    f if f.evidence.get("replay") else replace(f, evidence=f.evidence | replay) for f in new
+                )
+                terminal.show(new)
+                findings += new
+        except (KeyboardInterrupt, Exception) as error:
+            save(aborted(so_far(), f"The timing stopped before its end ({brief(error)})."))
+            raise
+        conclude(so_far(), terminal, out, strict)
+
+
+def _require_sense(paths: tuple[Path, ...], given: dict[str, Any]) -> None:
+    from opassay.data.files import require_file
+    from opassay.engine.timed import is_model
+
+    models = list(filter(is_model, paths))
+    for model in models:
+        require_file(model, "model")
+    if missing := [path for path in paths if not path.exists()]:
+        raise UsageError(f"'{missing[0]}' does not exist. Give a Python file with cases, a folder of them, or a model.")
+    if not models and (used := [name for name in _OF_MODELS if given[name]]):
+        raise UsageError(f"--{used[0]} is for a model, and no PATH ends in .onnx. To choose among cases, use -k.")
+    if given["against"] and (len(paths) > 1 or given["baseline"] is not None):
+        raise UsageError("--against compares one model with its original. Give it one PATH, and no --baseline.")
+    if given["build"] and given["baseline"] is None:
+        raise UsageError("--build is for the old code. Add --baseline GIT_REF, or leave it out.")
+
+
+def _replay(item: str) -> str:
+    values: dict[str, Any] = click.get_current_context().params | {"expression": item, "out": None}
+    repeated = [word for name in ("inputs", "shape") for value in values.pop(name) for word in (f"--{name}", value)]
+    return shlex.join(["opassay", "bench", *words_of(bench, values), *repeated])

@@ -1,0 +1,75 @@
+"""`opassay compare`."""
+
+from collections import Counter
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from opassay.cli.speed_options import Share, conclude, threshold_option
+from opassay.data.errors import UsageError
+
+if TYPE_CHECKING:
+    from opassay.data.run_file import Run
+    from opassay.report.terminal import Terminal
+
+_CHANGES = ("new", "inherited", "fixed", "added", "removed")
+
+
+@click.command(short_help="Say what got slower or began to fail between two stored runs.")
+@click.argument("old", type=click.Path(path_type=Path))
+@click.argument("new", type=click.Path(path_type=Path))
+@threshold_option
+@click.option(
+    "--noise",
+    type=Share(zero=True),
+    metavar="SHARE",
+    help="The standard deviation of a time from run to run (default: estimated, or else 3%).",
+)
+@click.option("--out", type=click.Path(path_type=Path), metavar="DIR", help="Write DIR/run.json.")
+@click.option("--strict", is_flag=True, help="Exit with 1 if a check is inconclusive.")
+def compare(old: Path, new: Path, threshold: float | None, noise: float | None, out: Path | None, strict: bool) -> None:
+    """Compare the run NEW with the run OLD. Either may be a JSON file of pytest-benchmark's.
+
+    Only a new failure, or a case that is shown to be slower, fails the comparison.
+    """
+    from opassay.analysis.comparison import compare_runs
+    from opassay.data.findings import Finding, Status, identity
+    from opassay.data.known import mark_known
+    from opassay.data.pytest_benchmark import read_results
+    from opassay.data.run_file import prepare_folder
+    from opassay.data.speed import THRESHOLD
+    from opassay.report.terminal import Terminal
+
+    before, after = read_results(old), read_results(new)
+    for path, run in ((old, before), (new, after)):
+        if not run.findings:
+            raise UsageError(f"'{path}' holds no results, so nothing was compared. Give a run that checked something.")
+    if out:
+        prepare_folder(out)
+    run = compare_runs(before, after, threshold or THRESHOLD, noise)
+    findings = mark_known(run.findings)
+    if not set(map(identity, before.findings)) & set(map(identity, after.findings)):
+        message = "The two runs have no case in common, so nothing was compared."
+        findings.append(Finding("compare", {}, "run", Status.INCONCLUSIVE, message))
+    with closing(Terminal()) as terminal:
+        _show(run := replace(run, findings=findings), terminal)
+        conclude(run, terminal, out, strict)
+
+
+def _show(run: "Run", terminal: "Terminal") -> None:
+    """What passes as it did before is only counted."""
+    from opassay.data.findings import Status, subject
+
+    for finding in run.findings:
+        change = finding.evidence.get("change")
+        if change in ("added", "removed", "fixed") and finding.status in (Status.PASS, Status.SKIP):
+            terminal.say("  ".join([change.upper(), *subject(finding)]))
+        elif finding.status not in (Status.PASS, Status.SKIP) or finding.evidence.keys() & {"verdict", "creep"}:
+            notes = [*finding.evidence.get("notes", []), *(["this failure is new"] * (change == "new"))]
+            terminal.show([replace(finding, evidence=finding.evidence | {"notes": notes})])
+    counts = Counter(finding.evidence.get("change") for finding in run.findings)
+    if changes := [f"{counts[change]} {change}" for change in _CHANGES if counts[change]]:
+        terminal.say(f"Changes: {', '.join(changes)}.")

@@ -1,0 +1,103 @@
+"""Starts the processes of `opassay bench`, and finds what the new side and the old one have to time."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from opassay.data.errors import UsageError
+from opassay.engine.bench_side import Side
+from opassay.engine.old_tree import OldTree, export
+from opassay.engine.selection import matches
+from opassay.engine.settings import Settings
+from opassay.engine.timed import Entry, ModelItem, ModelOptions, is_model
+
+_PLAN = "opassay.engine.bench_plan:plan"
+
+Progress = Callable[[str, float | None], None]
+
+
+class NothingToTime(UsageError):
+    """The selection is empty."""
+
+
+@dataclass(frozen=True)
+class Options:
+    expression: str = ""
+    baseline: str | None = None
+    build: str | None = None
+    threshold: float | None = None
+    max_seconds: float | None = None
+    models: ModelOptions = field(default_factory=ModelOptions)
+
+
+@dataclass(frozen=True)
+class Baseline:
+    side: Side
+    entries: dict[str, Entry]
+    """By id."""
+    label: str
+    tree: OldTree | None = None
+    """None where the baseline is another model file."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    entries: Sequence[Entry]
+    judge: Side
+    """Accuracy has a process of its own. The truth would leave its mark on the new side's heap, and not the old's."""
+    new: Side
+    baseline: Baseline | None
+    environment: dict[str, Any]
+
+
+def set_up(stack: ExitStack, settings: Settings, options: Options, progress: Progress) -> Setup:
+    """The processes and the old code last as long as `stack`."""
+    paths, tree = list(map(Path, settings.paths)), None
+    matches(options.expression, "")  # A mistake in it need not wait for torch.
+    if options.baseline is not None:
+        progress(f"writing out {options.baseline}", None)
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="opassay-", ignore_cleanup_errors=True))
+        tree = export(options.baseline, paths, Path(scratch), options.build)
+    progress("collecting cases", None)
+    tidy = {"PYTHONDONTWRITEBYTECODE": "1"} if tree else {}  # Not even a cache is left in the work tree.
+    judge, new = (stack.enter_context(closing(Side(settings, None, tidy))) for _ in range(2))
+    old = stack.enter_context(closing(Side(settings, tree, tidy))) if tree or options.models.against else None
+    environment = judge.require("machine", settings) | ({"baseline_commit": tree.commit} if tree else {})
+    found = new.require(_PLAN, paths, options.models, settings)
+    entries = [entry for entry in found if matches(options.expression, entry.item.id)]
+    if not found:
+        raise NothingToTime("No cases were found, so nothing was timed. Declare one with @oa.case, or give a model.")
+    if not entries:
+        raise NothingToTime(
+            f"-k '{options.expression}' matches none of the {len(found)} items that can be timed. "
+            f"Ids look like {found[0].item.id}."
+        )
+    baseline = None
+    if old:
+        cases = _old_cases(old, tree, paths, settings) if tree else []
+        olds = [*_old_models(entries, tree), *(entry for entry in cases if matches(options.expression, entry.item.id))]
+        label = tree.commit[:6] if tree else "the original"
+        baseline = Baseline(old, {entry.item.id: entry for entry in olds}, label, tree)
+    return Setup(entries, judge, new, baseline, environment)
+
+
+def _old_models(entries: Sequence[Entry], tree: OldTree | None) -> Iterator[Entry]:
+    for entry in entries:
+        if isinstance(item := entry.item, ModelItem):
+            folder = tree and tree.counterpart(item.path.parent)
+            path = folder / item.path.name if folder else item.original
+            if path and path.is_file():
+                yield replace(entry, item=replace(item, path=path, original=None))
+
+
+def _old_cases(side: Side, tree: OldTree, paths: Sequence[Path], settings: Settings) -> list[Entry]:
+    """From the old files, since a kernel may live in its case's file. One outside the repository serves both sides."""
+    sources = [tree.counterpart(path) or path.resolve() for path in paths if not is_model(path)]
+    sources = [path for path in sources if path.exists()]
+    if paths and not sources:
+        return []
+    found = side.require(_PLAN, sources, ModelOptions(), settings, opening=f"At {tree.commit[:6]}: ")
+    return list(found)

@@ -1,0 +1,5 @@
+"""Puts the built-in suites' speed cases into `pytest --benchmark-only`."""
+
+from opassay.engine.collect import collect
+
+__opassay_cases__ = [item.resolve() for item in collect([])]

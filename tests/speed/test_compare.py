@@ -1,0 +1,168 @@
+import json
+import math
+import random
+from pathlib import Path
+
+import pytest
+
+from opassay.analysis.comparison import compare_runs
+from opassay.data.findings import Finding, Status, exit_code
+from opassay.data.run_file import Run, aborted, read_run, write_run
+
+SAMPLE = Path(__file__).parents[1] / "corpus/speed/pytest-benchmark.json"
+MACHINE = {"commit": "a" * 40, "processor": "EPYC", "device": "cpu", "cores": 2}
+
+
+def timing(seconds, case="k", seed=0, **evidence):
+    """Its own samples agree to a thousandth."""
+    draw = random.Random(seed)
+    samples = [seconds * draw.gauss(1, 1e-3) for _ in range(30)]
+    return Finding(case, {}, "speed", Status.PASS, "", {"seconds": seconds, "samples": samples, **evidence})
+
+
+def accuracy(case, status="pass", **evidence):
+    return Finding(case, {"dtype": "fp16"}, "accuracy", Status(status), "Said.", evidence)
+
+
+def compared(old, new, machine=None, **options):
+    return compare_runs(Run(MACHINE, old), Run(MACHINE | (machine or {}), new), **options).findings
+
+
+@pytest.mark.parametrize(
+    ("ratio", "verdict", "code"),
+    [(1.0, "inconclusive", 0), (1.08, "inconclusive", 0), (1.2, "slower", 1), (0.8, "faster", 0)],
+)
+def test_tight_samples_do_not_hide_the_noise_between_runs(ratio, verdict, code):
+    found = compared([timing(1.0)], [timing(ratio, seed=1)])
+    assert (found[0].evidence["verdict"], exit_code(found, False)) == (verdict, code)
+
+
+@pytest.mark.parametrize(("ratio", "verdict"), [(1.01, "same"), (1.05, "slower")])
+def test_the_noise_can_be_given(ratio, verdict):
+    assert compared([timing(1.0)], [timing(ratio, seed=1)], noise=0.0)[0].evidence["verdict"] == verdict
+
+
+@pytest.mark.parametrize(("noise", "verdict"), [(0.005, "slower"), (0.1, "inconclusive")])
+def test_the_noise_is_read_from_the_history(noise, verdict):
+    draw = random.Random(0)
+    trend = {"points": [{"value": draw.gauss(1, noise)} for _ in range(30)]}
+    assert compared([timing(1.0)], [timing(1.1 + noise, trend=trend)])[0].evidence["verdict"] == verdict
+
+
+def test_many_noisy_cases_raise_no_alarm_and_the_slow_one_does():
+    draw = random.Random(0)
+    old, new = ([timing(math.exp(draw.gauss(0, 0.08)), f"k{i}") for i in range(200)] for _ in range(2))
+    found = compared([*old, timing(1.0, "slow")], [*new, timing(2.0, "slow")])
+    assert [f.case for f in found if f.evidence["verdict"] in ("slower", "faster")] == ["slow"]
+
+
+def test_a_busy_neighbour_through_most_of_a_run_is_no_regression():
+    busy = timing(1.5)
+    busy.evidence["samples"][:3] = [1.0] * 3
+    assert compared([timing(1.0)], [busy])[0].evidence["verdict"] == "inconclusive"
+
+
+def test_a_case_keeps_its_own_threshold():
+    assert compared([timing(1.0)], [timing(1.3, threshold=0.5)])[0].evidence["verdict"] == "same"
+
+
+@pytest.mark.parametrize(
+    ("machine", "evidence", "words"),
+    [
+        ({"processor": "Xeon"}, {}, "EPYC against Xeon"),
+        ({"cores": 8}, {}, "cores 2 against 8"),
+        ({}, {"timer": "events"}, "timed by wall clock"),
+        ({}, {"inputs": "float32[8]"}, "inputs were float32[4]"),
+    ],
+)
+def test_unlike_timings_are_not_called(machine, evidence, words):
+    (found,) = compared([timing(1.0, timer="wall clock", inputs="float32[4]")], [timing(3.0, **evidence)], machine)
+    assert (found.status, found.evidence["verdict"]) == ("inconclusive", "inconclusive") and words in found.message
+
+
+def test_an_interleaved_verdict_stands_unless_another_baseline_shows_more():
+    same = {"interleaved": True, "verdict": "same"}
+    assert compared([timing(1.0)], [timing(2.0, **same, baseline_commit="a" * 40)])[0].evidence["verdict"] == "same"
+    assert compared([timing(1.0)], [timing(2.0, **same, baseline_commit="b" * 40)])[0].evidence["verdict"] == "slower"
+
+
+def test_only_new_failures_fail(cli, tmp_path):
+    old = [accuracy("kept", "fail"), accuracy("mended", "fail"), accuracy("gone"), timing(1.0, "untimed")]
+    new = [accuracy("kept", "fail"), accuracy("mended"), accuracy("come")]
+    found = {f.case: f for f in compared(old, new)}
+    assert {case: f.evidence["change"] for case, f in found.items()} == {
+        **{"kept": "inherited", "mended": "fixed", "come": "added", "gone": "removed", "untimed": "removed"}
+    }
+    assert found["untimed"].evidence["baseline_seconds"] == 1.0
+
+    def command(before, after):
+        for name, findings in (("old", before), ("new", after)):
+            (tmp_path / name).mkdir(exist_ok=True)
+            write_run(Run(MACHINE, findings), tmp_path / name)
+        return cli("compare", tmp_path / "old", tmp_path / "new/run.json", "--out", tmp_path / "out")
+
+    result = command(old, new)
+    assert result.exit_code == 0 and all(
+        word in result.output for word in ("ADDED  come", "REMOVED  gone", "inherited")
+    )
+    for before in ([accuracy("x")], [accuracy("x", "skip")], [accuracy("x", "error")], []):
+        assert command(old + before, [*new, accuracy("x", "fail")]).exit_code == 1
+        assert read_run(tmp_path / "out").findings[3].evidence["change"] == "new"
+    assert command(old, aborted(Run({}, new), "Killed.").findings).exit_code == 2
+    assert "no case in common" in command([accuracy("a")], [accuracy("b")]).output
+    assert command([], new).exit_code == 2
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "warns"),
+    [(0.3, 0.8, True), (0.85, 0.95, True), (0, 0.6, True), (0.1, 0.4, False), (0.9, 0.9, False)],
+)
+def test_creeping_error_warns_and_does_not_fail(before, after, warns):
+    found = compared([accuracy("k", score=before)], [accuracy("k", score=after)])
+    assert ("creep" in found[0].evidence, exit_code(found, False)) == (warns, 0)
+
+
+@pytest.mark.parametrize("junk", ["nan", "inf", None, 0, -1, [], {"a": 1}, True])
+def test_junk_in_stored_evidence_gives_no_verdict(junk):
+    keys = ("seconds", "samples", "rate", "batch", "threshold", "trend")
+    broken = Finding("k", {}, "speed", Status.PASS, "", dict.fromkeys(keys, junk))
+    assert "verdict" not in compared([timing(1.0)], [broken])[0].evidence
+    assert "verdict" not in compared([broken], [timing(1.0)])[0].evidence
+
+
+def scaled(folder, factor, change=lambda document: None, encoding="utf-8"):
+    document = json.loads(SAMPLE.read_text())
+    stats = document["benchmarks"][0]["stats"]
+    stats |= {key: stats[key] * factor for key in ("min", "q1", "median")} | {
+        "data": [x * factor for x in stats["data"]]
+    }
+    change(document)
+    (folder / "new.json").write_text(json.dumps(document), encoding)
+    return folder / "new.json"
+
+
+@pytest.mark.parametrize(
+    ("factor", "change", "code", "words"),
+    [
+        (1.0, lambda d: None, 0, "Within 3%"),
+        (1.06, lambda d: None, 0, "No verdict"),
+        (1.3, lambda d: None, 1, "Slower"),
+        (1.3, lambda d: d["benchmarks"][0]["stats"].pop("data"), 1, "Slower"),
+        (1.3, lambda d: d["benchmarks"][0]["extra_info"].update(threshold=0.5), 0, "Within 50%"),
+        (1.0, lambda d: d["benchmarks"][0]["stats"].update(median=0.009), 0, "No verdict"),
+        (2.0, lambda d: d["machine_info"]["cpu"].update(model=17), 0, "hardware differs"),
+        (1.0, lambda d: d["benchmarks"][0].pop("stats"), 2, "lacks 'stats'"),
+        (1.0, lambda d: d["benchmarks"][0]["stats"].update(median="x"), 2, "not as pytest-benchmark"),
+        (1.0, lambda d: d.update(benchmarks=3), 2, "not as pytest-benchmark"),
+        (1.0, lambda d: d.update(benchmarks=[]), 2, "no results"),
+    ],
+)
+def test_pytest_benchmarks_files(cli, tmp_path, factor, change, code, words):
+    result = cli("compare", SAMPLE, scaled(tmp_path, factor, change, "utf-8-sig"))
+    assert result.exit_code == code and words in result.output, result.output
+
+
+@pytest.mark.parametrize("option", ["--threshold=3", "--threshold=nan", "--threshold=0", "--noise=-1%", "--noise=x"])
+def test_a_bad_share_is_refused(cli, option):
+    result = cli("compare", SAMPLE, SAMPLE, option)
+    assert result.exit_code == 2 and "like 3% or 0.03" in result.output
