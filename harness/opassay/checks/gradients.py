@@ -35,8 +35,7 @@ def check_gradients(
 
     One that is written by hand is also repeated, since that is where atomic sums are found.
     """
-    arguments = subject.signature.arguments
-    free = [i for i, a in enumerate(arguments) if a.free and format_of(a.tensor.dtype)]
+    free = _differentiable(subject)
     lacking = Status.FAIL if required else Status.SKIP
     if subject.in_place or not free:
         reason = "changes its arguments" if subject.in_place else "has no free float argument"
@@ -66,6 +65,15 @@ def check_gradients(
     if answer.status is Status.FAIL and not required:
         answer.evidence.setdefault("notes", []).append("if it is never trained through, declare gradients=False")
     return answer
+
+
+def backward_of(subject: Subject) -> Subject:
+    """Its outputs are the gradients."""
+    return _backward(subject, _differentiable(subject))
+
+
+def _differentiable(subject: Subject) -> list[int]:
+    return [i for i, a in enumerate(subject.signature.arguments) if a.free and format_of(a.tensor.dtype)]
 
 
 def _judge(subject: Subject, backward: Subject, free: list[int], wanted: Sequence[str] | None) -> Answer:

@@ -38,7 +38,7 @@ def output_formats(model: Model) -> dict[str, Format | None]:
     Weights that are only stored in fp16 do not count.
     """
     proto = typed_skeleton(model.proto)
-    types = _element_types(proto)
+    types = element_types(proto)
 
     def computed_in(node: NodeProto) -> Format | None:
         inner = [computed_in(n) for graph in subgraphs(node) for n in graph.node]
@@ -135,7 +135,7 @@ def typed_skeleton(source: ModelProto) -> ModelProto:
         return proto  # The declared types are all there is to go on.
 
 
-def _element_types(proto: ModelProto) -> dict[str, int]:
+def element_types(proto: ModelProto) -> dict[str, int]:
     return {name: element for graph in graphs_of(proto.graph) for name, element in _declared(graph)}
 
 
@@ -158,7 +158,7 @@ class _Narrowing:
         self.originals, self.format, self.store = originals, fmt, store
         self.element = ELEMENT_OF[fmt]
         self.opsets = {domain_of(entry): entry.version for entry in proto.opset_import}
-        self.types = _element_types(proto)
+        self.types = element_types(proto)
         self.left: set[str] = set()
         self.taken = set(self.types) | {n for g in graphs_of(proto.graph) for node in g.node for n in node.output}
 

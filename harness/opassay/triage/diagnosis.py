@@ -1,0 +1,138 @@
+"""What triage says of one fault, and the folders of its reproducers."""
+
+import math
+import re
+import shutil
+import tempfile
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from opassay.checks.answer import Answer
+from opassay.data.errors import UsageError
+from opassay.data.files import write_atomically
+from opassay.data.findings import Status
+from opassay.oracle.graph.node import label
+from opassay.triage.specimen import Cause
+from opassay.triage.trace import Trace
+from opassay.triage.wiring import Wiring
+
+# A node that multiplies the relative error by more than this is worth a mention.
+_AMPLIFIES = 4.0
+_MOST_DRAWN = 60
+
+
+@dataclass
+class Diagnosis:
+    """It is filled in step by step, so that a search which is stopped leaves what it had."""
+
+    explains: str
+    """The check that failed."""
+    where: str
+    cause: Cause | None = None
+    evidence: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def message(self) -> str:
+        if self.cause is None:
+            return f"The fault is in {self.where}."
+        title, colon, rest = self.cause.sentence.partition(": ")
+        if self.cause.name == "crash" or not colon:
+            return f"In {self.where}: {self.cause.sentence}" if self.where else self.cause.sentence
+        return f"{title} in {self.where}: {rest}" if self.where else self.cause.sentence
+
+    def answer(self) -> Answer:
+        evidence: dict[str, Any] = {
+            "explains": self.explains,
+            "cause": self.cause and self.cause.name,
+            "nodes": [],
+            "passes": [],
+        }
+        return Answer(Status.FAIL, self.message, evidence | self.evidence | {"notes": self.notes})
+
+
+def at_nodes(explains: str, wiring: Wiring, nodes: Collection[int], ours: Collection[str] = ()) -> Diagnosis:
+    """`ours` are nodes that the user's own model lacks, and which are named only if there are no others."""
+    ordered = sorted(nodes)
+    named = [i for i in ordered if wiring.nodes[i].name not in ours] or ordered
+    first = wiring.nodes[named[0]]
+    if len(named) > 3:
+        where = f"the {len(named)} nodes from {label(first)} to {label(wiring.nodes[named[-1]])}"
+    else:
+        *others, last = (label(wiring.nodes[i]) for i in named)
+        where = f"{', '.join(others)} and {last}" if others else last
+    return Diagnosis(explains, where, evidence={"nodes": wiring.names(named), "subgraph": _subgraph(wiring, ordered)})
+
+
+def _subgraph(wiring: Wiring, guilty: list[int]) -> list[dict[str, Any]]:
+    """With the nodes next to them."""
+    before = {wiring.maker[name] for name in wiring.read_by(guilty) if name in wiring.maker}
+    after = {user for i in guilty for name in wiring.writes(i) for user in wiring.users[name]}
+    drawn = [*guilty, *sorted((before | after).difference(guilty))][:_MOST_DRAWN]
+    return [
+        {
+            "name": wiring.nodes[i].name,
+            "op": wiring.nodes[i].op_type,
+            "inputs": wiring.reads[i],
+            "outputs": wiring.writes(i),
+            "guilty": i in guilty,
+        }
+        for i in sorted(drawn)
+    ]
+
+
+def add_profile(
+    diagnosis: Diagnosis, trace: Trace, wiring: Wiring, errors: Mapping[str, float], guilty: Collection[int]
+) -> None:
+    """Each node's range and error; `errors` are by value. The nodes that only make an error larger are noted."""
+    rows, amplifiers = [], []
+    for i in wiring.live:
+        node, made = wiring.nodes[i], [name for name in wiring.writes(i) if name in trace.ranges]
+        if not made or (i not in guilty and all(name in wiring.static for name in made) and not errors.get(made[0])):
+            continue
+        error = max((errors[name] for name in made if name in errors), default=None)
+        low, high = max((trace.ranges[name] for name in made), key=lambda span: span[1])
+        row = {"node": node.name, "op": node.op_type, "min_abs": _short(low), "max_abs": _short(high)}
+        rows.append(row | {"error": error and _short(error)} | ({"guilty": True} if i in guilty else {}))
+        given = max((errors.get(name, 0.0) for name in wiring.reads[i]), default=0.0)
+        if i not in guilty and error and math.isfinite(error) and 0 < given * _AMPLIFIES < error:
+            amplifiers.append({"node": node.name, "op": node.op_type, "gain": _short(error / given)})
+    amplifiers.sort(key=lambda row: row["gain"], reverse=True)  # type: ignore[arg-type,return-value]
+    diagnosis.evidence |= {"profile": rows, "amplifiers": amplifiers[:10]}
+    if amplifiers:
+        listed = ", ".join(f"'{row['node']}' ({row['op']}) {row['gain']:.3g} times" for row in amplifiers[:3])
+        diagnosis.notes.append(f"not at fault, but making the error larger: {listed}")
+
+
+def _short(x: float) -> float:
+    return float(f"{x:.3g}")
+
+
+@dataclass
+class Reproducers:
+    """Each gets a new folder under `out`/repro, so that none from an earlier run is lost."""
+
+    out: Path
+
+    @contextmanager
+    def folder(self, case: str, diagnosis: Diagnosis) -> Iterator[tuple[Path, Path]]:
+        """A draft to write in, and the place where it will stand once it is whole."""
+        stem, parent = re.sub(r"\W+", "_", case, flags=re.ASCII).strip("_")[:60] or "case", self.out / "repro"
+        try:
+            parent.mkdir(parents=True, exist_ok=True)
+            draft = Path(tempfile.mkdtemp(prefix=".draft-", dir=parent))
+            try:
+                final = next(path for i in count(1) if not (path := parent / f"{stem}_{i}").exists())
+                yield draft, final
+                write_atomically(draft / "README.txt", "\n".join([diagnosis.message, *diagnosis.notes, ""]))
+                draft.chmod(parent.stat().st_mode)
+                draft.rename(final)
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+        except OSError as error:
+            raise UsageError(f"Cannot write to '{parent}': {error.strerror}. Give --out a writable folder.") from None
+        diagnosis.evidence["repro"] = final.relative_to(self.out).as_posix()

@@ -1,0 +1,154 @@
+"""The fewest nodes that must stay in fp32 for a 16-bit model to meet its target.
+
+Ranges and sensitivities propose a set, and faithful emulation of the converted model confirms and trims it.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from opassay.checks.precision import check_precision
+from opassay.data.errors import UsageError
+from opassay.data.findings import Status
+from opassay.data.model_file import Model
+from opassay.oracle.budget import real
+from opassay.oracle.formats import FP32, Format, widen
+from opassay.oracle.graph.emulation import Rounding, emulate
+from opassay.oracle.graph.interpreter import CannotRun
+from opassay.oracle.graph.narrowing import Narrower
+from opassay.oracle.graph.types import to_tensor
+from opassay.oracle.steps import Kind, Step
+from opassay.triage.clock import Clock
+from opassay.triage.hazards import Hazard, Survey
+from opassay.triage.search import reductions
+from opassay.triage.trace import Feeds, Trace
+from opassay.triage.wiring import Wiring
+
+# Up to this many kept nodes, each is also tried by itself.
+_FEW = 32
+
+
+@dataclass
+class _Cramped(Rounding):
+    """Overflows `headroom` times too early, as the same nodes would on somewhat larger values."""
+
+    headroom: float = 1.0
+
+    def apply(self, step: Step, operands: Sequence[Tensor]) -> list[Tensor]:
+        results = super().apply(step, operands)
+        for i, (y, fmt) in enumerate(zip(results, step.formats, strict=True)):
+            if fmt and fmt.bits < FP32.bits and step.kind is not Kind.MOVES and self.headroom > 1:
+                size = y.abs()
+                # A mask's fill is clamped to the very end of the range, and would not grow.
+                beyond = (size > fmt.largest / self.headroom) & (size < fmt.largest * 0.98)
+                results[i] = torch.where(beyond, y * torch.inf, y) if beyond.any() else y
+        return results
+
+
+def meets(
+    model: Model, feeds: Feeds, truths: dict[str, Tensor], fmt: Format, target: float, rounding: Rounding
+) -> bool:
+    try:
+        outputs = emulate(model, feeds, rounding)
+    except CannotRun:  # Rounding has changed a size or an index.
+        return False
+    return check_precision(outputs, truths, fmt, target).status is Status.PASS
+
+
+def truths_of(trace: Trace, names: Iterable[str]) -> dict[str, Tensor]:
+    return {name: real(widen(to_tensor(trace.values[name]))) for name in names if name in trace.values}
+
+
+class Keeper:
+    def __init__(self, traces: Sequence[Trace], fmt: Format, target: float, folder: Path, clock: Clock) -> None:
+        """The traces are those of one fp32 model, on each set of inputs."""
+        self.wiring = Wiring(traces[0].model)
+        self.survey = Survey(traces, self.wiring, fmt)
+        self.narrower = Narrower(traces[0].model, fmt, folder)
+        self._cases = [(trace.feeds, truths_of(trace, self.wiring.outputs)) for trace in traces]
+        self._format, self._target, self._clock = fmt, target, clock
+        self._tried: dict[tuple[frozenset[int], float, float], bool] = {}
+        self.hazards: list[Hazard] = []
+        self.kept = frozenset(self.wiring.live)
+        """The smallest set so far that meets the target."""
+
+    @property
+    def trials(self) -> int:
+        return len(self._tried)
+
+    def search(self, headroom: float = 1.0, margin: float = 1.0) -> None:
+        """The target must hold with overflow `headroom` times nearer, and with `margin` times the loss of cosine."""
+        strict = 1 - (1 - self._target) / margin
+
+        def holds(nodes: Collection[int]) -> bool:
+            if good := self._holds(frozenset(nodes), headroom, strict):
+                self.kept = min(frozenset(nodes), self.kept, key=len)
+            return good
+
+        def enough(hazards: Iterable[Hazard]) -> bool:
+            return holds(nodes_of(hazards))
+
+        self.hazards = chosen = self.survey.by_range(headroom)
+        if self._holds(frozenset(), headroom, self._target):
+            self.kept, self.hazards = frozenset(), []
+            return
+        if not enough(chosen):
+            blind, ranked = self.survey.by_sensitivity(lambda: self._clock.tick("measuring sensitivities"))
+            self.hazards = [*chosen, *ranked, *blind]
+            chosen = [*chosen, *blind]
+            low, high = -1, 0
+            while not enough([*chosen, *ranked[:high]]) and high < len(ranked):
+                low, high = high, max(2 * high, 1)
+            while high - low > 1:
+                middle = (low + high) // 2
+                low, high = (low, middle) if enough([*chosen, *ranked[:middle]]) else (middle, high)
+            chosen = [*blind, *ranked[:high][::-1], *self.survey.by_range(headroom)]
+        if enough(chosen):
+            # An overflow may do no harm, as before a sigmoid. It is spared or not together with all that it feeds.
+            units = [[hazard] for hazard in chosen if not hazard.certain] + _joined([h for h in chosen if h.certain])
+            for _ in reductions(units, lambda some: enough(hazard for unit in some for hazard in unit)):
+                pass
+        elif not self._holds(self.kept, 1.0, self._target):
+            raise UsageError(
+                f"Even in fp32 the cosine does not reach {self._target:g}. Ask for less with --min-cosine."
+            )
+        if len(self.kept) <= _FEW or not enough(chosen):
+            for _ in reductions(sorted(self.kept), holds):
+                pass
+
+    def reason(self, node: int) -> tuple[Hazard | None, str]:
+        """Why a kept node is kept: for what it makes, or else for what it reads."""
+        ours = [hazard for hazard in self.hazards if node in hazard.nodes]
+        # A value is spared only if both its ends are kept.
+        ours.sort(key=lambda hazard: len(hazard.nodes & self.kept) < min(len(hazard.nodes), 2))
+        for hazard in ours[:1]:
+            made = next((h for h in ours if h.cause == hazard.cause and h.value in self.wiring.writes(node)), None)
+            return (made, f"its result {made.what}") if made else (hazard, f"its input '{hazard.value}' {hazard.what}")
+        return None, "the target is missed without it"
+
+    def _holds(self, nodes: frozenset[int], headroom: float, target: float) -> bool:
+        if (key := (nodes, headroom, target)) not in self._tried:
+            self._clock.tick(f"trying {len(nodes)} nodes in fp32")
+            model = self.narrower.narrowed(set(self.wiring.names(nodes)))
+            self._tried[key] = all(
+                meets(model, feeds, truths, self._format, target, _Cramped(headroom=headroom))
+                for feeds, truths in self._cases
+            )
+        return self._tried[key]
+
+
+def nodes_of(hazards: Iterable[Hazard]) -> frozenset[int]:
+    return frozenset().union(*(hazard.nodes for hazard in hazards))
+
+
+def _joined(hazards: Sequence[Hazard]) -> list[list[Hazard]]:
+    """In groups that share no node."""
+    groups: list[list[Hazard]] = []
+    for hazard in hazards:
+        touching = [group for group in groups if hazard.nodes & nodes_of(group)]
+        groups = [group for group in groups if group not in touching]
+        groups.append([*(each for group in touching for each in group), hazard])
+    return groups

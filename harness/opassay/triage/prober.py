@@ -1,0 +1,166 @@
+"""Runs cuts on a backend, and judges each against a truth and a budget of its own."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+import onnx
+
+from opassay.checks.answer import Answer
+from opassay.checks.graph import check_accuracy
+from opassay.data.errors import NoTruth, UsageError
+from opassay.data.findings import Status
+from opassay.data.regions import Region
+from opassay.oracle.graph.interpreter import Coverage
+from opassay.oracle.graph.ops import OPERATORS
+from opassay.oracle.graph.truth import graph_oracle
+from opassay.oracle.graph.types import to_tensor
+from opassay.oracle.sampling import Oracle
+from opassay.oracle.steps import Kind
+from opassay.runners.backends import Backend
+from opassay.runners.child import Breakdown
+from opassay.runners.protocol import Build, Refusal
+from opassay.triage.clock import Clock
+from opassay.triage.cuts import Cut, Cutter
+from opassay.triage.trace import Feeds, relative_error
+from opassay.triage.wiring import Wiring
+
+BREAKDOWNS = ("crash", "hang", "exception", "rejected")
+# A cut of more nodes only points the way, so a glance may do. What is reported has always had the full verdict.
+_CONFIRMED = 16
+# Relative errors. A few hundred honest fp32 nodes come to about 1e-6.
+_PLAINLY_RIGHT, _PLAINLY_WRONG = 3e-6, 1e-4
+
+
+@dataclass(frozen=True)
+class Probe:
+    """What a backend made of a cut."""
+
+    cut: Cut
+    answer: Answer
+    outputs: Feeds | None = None
+    oracle: Oracle | None = None
+
+    @property
+    def fails(self) -> bool:
+        return self.answer.status is Status.FAIL
+
+    @property
+    def fault(self) -> str | None:
+        return self.answer.evidence.get("fault")
+
+
+@dataclass
+class Prober:
+    cutter: Cutter
+    backend: Backend
+    build: Build
+    clock: Clock
+    seed: int = 0
+    runs: int = 1
+    """Of each cut. A fault that comes and goes needs several."""
+    same_bits: bool = False
+    """Whether runs that differ fail, however little."""
+    breakdown: str | None = None
+    """The kind that is looked for. Any other is an accident of the cut, and does not count."""
+    builds: int = 0
+
+    def __post_init__(self) -> None:
+        self._verdicts: dict[tuple[frozenset[int], bool, bool], bool] = {}
+
+    def fails(self, nodes: Collection[int], glance: bool = False) -> bool:
+        key = frozenset(nodes), self.cutter.symbolic, glance and len(nodes) > _CONFIRMED
+        if key not in self._verdicts:
+            self._verdicts[key] = self.probe(self.cutter.cut(nodes), glance=glance).fails
+        return self._verdicts[key]
+
+    def oracle(self, cut: Cut, region: Region | None = None) -> Oracle:
+        def progress(activity: str, share: float | None) -> None:
+            self.clock.tick(f"trying {len(cut.nodes)} nodes")
+
+        width = 16 * sum(x.nbytes for x in cut.feeds.values())  # About what a few of its values take in float64.
+        return graph_oracle(
+            cut.model, cut.feeds, Coverage(), width=width, seed=self.seed, region=region, progress=progress
+        )
+
+    def probe(
+        self, cut: Cut, disabled: Sequence[str] = (), oracle: Oracle | None = None, glance: bool = False
+    ) -> Probe:
+        """`oracle` is that of an earlier probe of the same cut and inputs."""
+        specs = cut.model.outputs
+        if not specs:
+            return Probe(cut, Answer(Status.SKIP, "Nothing leaves the cut.", {}))
+        try:
+            results, region = self.run(cut, [cut.feeds] * self.runs, disabled)
+        except Refusal as refusal:
+            return Probe(cut, Answer(Status.ERROR, str(refusal), {}))
+        except Breakdown as breakdown:
+            status = Status.FAIL if breakdown.kind == self.breakdown else Status.ERROR
+            evidence = {"fault": breakdown.kind, "log": breakdown.log}
+            return Probe(cut, Answer(status, f"{self.backend.name} {breakdown}.", evidence))
+        if self.breakdown:
+            return Probe(cut, Answer(Status.PASS, "It runs.", {}), results[0])
+        distinct = list({b"".join(y.tobytes() for y in outputs.values()): outputs for outputs in results}.values())
+        oracle = oracle or self.oracle(cut, region)
+        for outputs in distinct:
+            if (answer := self._judged(cut, outputs, oracle, glance and not region)).status is Status.FAIL:
+                break
+        if len(distinct) > 1:
+            answer.evidence["varied"] = {"runs": len(results), "results": len(distinct)}
+            if self.same_bits and answer.status is not Status.FAIL:
+                answer = Answer(Status.FAIL, "Its bits differ from run to run.", answer.evidence | {"fault": "bits"})
+        return Probe(cut, answer, outputs, oracle)
+
+    def run(
+        self, cut: Cut, iterations: Sequence[Feeds], disabled: Sequence[str] = ()
+    ) -> tuple[list[Feeds], Region | None]:
+        """Also what a device computed in a format of its own. Raises `Refusal` or `Breakdown`."""
+        self.clock.tick(f"building {len(cut.nodes)} nodes")
+        build = self.saved(cut, disabled)
+        self.builds += 1
+        usual = self.backend.timeout
+        self.backend.timeout = min(usual, max(self.clock.left, 0.01))
+        try:
+            arrays, placement = self.backend.execute(build, iterations)
+        except Breakdown:
+            self.clock.tick("")  # Running out of our time is no hang of the backend's.
+            raise
+        finally:
+            self.backend.timeout = usual
+        return [dict(zip(cut.sources, outputs, strict=False)) for outputs in arrays], placement.region
+
+    def saved(self, cut: Cut, disabled: Sequence[str] = ()) -> Build:
+        onnx.save(cut.model.proto, cut.model.path)
+        return replace(self.build, model=cut.model.path, disabled=tuple(disabled))
+
+    def _judged(self, cut: Cut, outputs: Feeds, oracle: Oracle, glance: bool) -> Answer:
+        specs = cut.model.outputs
+        for spec in specs:
+            if spec.name not in outputs:
+                return Answer(Status.FAIL, f"Output '{spec.name}' is missing.", {"fault": "outputs"})
+            if outputs[spec.name].dtype != spec.dtype:
+                message = f"Output '{spec.name}' is {outputs[spec.name].dtype}, and should be {spec.dtype}."
+                return Answer(Status.FAIL, message, {"fault": "dtype"})
+        if glance and len(cut.nodes) > _CONFIRMED and (answer := self._at_a_glance(cut, outputs)):
+            return answer
+        try:
+            return check_accuracy(outputs, specs, oracle)
+        except (UsageError, NoTruth) as error:  # A vendor's operator, or one that draws random numbers.
+            return Answer(Status.INCONCLUSIVE, str(error), {})
+
+    def _at_a_glance(self, cut: Cut, outputs: Feeds) -> Answer | None:
+        """The true values are known already, so an error that is plainly small or plainly large needs no budget."""
+        true = self.cutter.trace.values
+        error = max(relative_error(to_tensor(y), to_tensor(true[cut.sources[name]])) for name, y in outputs.items())
+        if error < _PLAINLY_RIGHT:
+            return Answer(Status.PASS, "It looks right.", {})
+        if error > _PLAINLY_WRONG and self.build.dtype == "fp32" and is_smooth(self.cutter.wiring, cut.nodes):
+            return Answer(Status.FAIL, "It looks wrong.", {})
+        return None
+
+
+def is_smooth(wiring: Wiring, nodes: Collection[int]) -> bool:
+    """Whether no node decides on a computed float, where an honest near tie could make a large error."""
+    computing = [i for i in nodes if (e := OPERATORS.get(wiring.nodes[i].op_type)) and e.kind is Kind.COMPUTES]
+    later = wiring.below([i for i in computing if not wiring.static.issuperset(wiring.writes(i))])
+    entries = (OPERATORS.get(wiring.nodes[i].op_type) for i in set(later).intersection(nodes))
+    return not any(entry and entry.kind is Kind.DECIDES for entry in entries)

@@ -1,0 +1,218 @@
+"""Triage of a rewritten model that does not compute what its original does."""
+
+import shlex
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import ModelProto, NodeProto, helper
+from torch import Tensor
+
+from opassay.data.errors import NoTruth, UsageError
+from opassay.data.model_file import Model
+from opassay.oracle.ensemble import Value
+from opassay.oracle.formats import Format, widen
+from opassay.oracle.graph.control import Typed
+from opassay.oracle.graph.functions import local_function
+from opassay.oracle.graph.interpreter import Coverage, UnknownOperator
+from opassay.oracle.graph.node import domain_of, label, schema_of, with_defaults
+from opassay.oracle.graph.truth import graph_oracle
+from opassay.oracle.graph.types import element_of, to_array, to_tensor
+from opassay.runners.backends import Backend
+from opassay.runners.child import Breakdown
+from opassay.runners.protocol import Build, Refusal
+from opassay.triage.causes import cause_of
+from opassay.triage.clock import STOPS, Clock
+from opassay.triage.cut_specimen import feeds_like, sighting, specimen_of
+from opassay.triage.cuts import Cut, Cutter
+from opassay.triage.departures import Comparer, Departure
+from opassay.triage.diagnosis import Diagnosis, Reproducers, add_profile, at_nodes
+from opassay.triage.flattening import rename_values
+from opassay.triage.reproducer import ending_for, write_model, write_script
+from opassay.triage.specimen import Cause, Sighting
+from opassay.triage.trace import Feeds, Shortcut, Trace, relative_error, trace_of
+
+_MOST_FAULTS = 12
+
+
+def on_backend(model: Model, backend: Backend, build: Build, folder: Path) -> Shortcut:
+    """A vendor's operator has no truth, so the backend computes it, one node at a time."""
+    opsets = {domain_of(entry): entry.version for entry in model.proto.opset_import}
+
+    def shortcut(node: NodeProto, inputs: list[Any]) -> list[Typed | None] | None:
+        if schema_of(node, opsets) or local_function(model.proto, node):
+            return None
+        pairs = [(name, x) for name, x in zip(node.input, inputs, strict=True) if x]
+        # As constants, since a fused operator may demand that its weights are.
+        arrays = {name: to_array(x.value.truth, x.element) for name, x in pairs}
+        tensors = [onnx.numpy_helper.from_array(array, name) for name, array in arrays.items()]
+        outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
+        graph = helper.make_graph([node], "node", [], outputs, tensors)
+        path = folder / "vendor.onnx"
+        onnx.save(
+            helper.make_model(graph, ir_version=max(model.proto.ir_version, 4), opset_imports=model.proto.opset_import),
+            path,
+        )
+        try:
+            (results,), _ = backend.execute(replace(build, model=path), [{}])
+        except (Refusal, Breakdown) as error:
+            raise UnknownOperator(f"{backend.name} cannot run node {label(node)} alone: {error}") from None
+        supply = (Typed(Value(widen(to_tensor(y))), element_of(y)) for y in results)
+        return [next(supply) if name else None for name in node.output]
+
+    return shortcut
+
+
+@dataclass
+class Rewrite:
+    original: Trace
+    rewritten: Trace
+    narrow: Format | None
+    users_is_original: bool
+    """Whether the user has only the original, so that its nodes are the ones to name."""
+    script: Callable[[], str | None]
+    """The backend's part of a reproducer."""
+
+
+def triage_rewrite(
+    rewrite: Rewrite, case: str, seed: int, folder: Path, clock: Clock, reproducers: Reproducers
+) -> list[Diagnosis]:
+    folder.mkdir()
+    before, after = Cutter(rewrite.original, folder / "original"), Cutter(rewrite.rewritten, folder / "rewritten")
+    found: list[Diagnosis] = []
+    comparer = None
+    try:
+        comparer = Comparer(rewrite.original, rewrite.rewritten, rewrite.narrow, clock, seed)
+        for departure in islice(comparer.departures(), _MOST_FAULTS):
+            cutter, nodes = (
+                (before, departure.original_nodes) if rewrite.users_is_original else (after, departure.nodes)
+            )
+            found.append(diagnosis := at_nodes("accuracy", cutter.wiring, nodes))
+            diagnosis.evidence |= {
+                "original_nodes": before.wiring.names(departure.original_nodes),
+                "rewritten_nodes": after.wiring.names(departure.nodes),
+            }
+            _explain(diagnosis, _Pair(rewrite, departure, before, after, seed, clock), case, reproducers)
+    except STOPS as stop:
+        if not found:
+            found.append(at_nodes("accuracy", after.wiring, (comparer and comparer.suspects) or after.wiring.live))
+        found[-1].notes.append(clock.stopped(stop))
+        found[-1].evidence["partial"] = True
+    return found
+
+
+class _Pair:
+    """The departing nodes and the original's, cut out so that they take the same inputs and give one output."""
+
+    def __init__(
+        self, rewrite: Rewrite, departure: Departure, before: Cutter, after: Cutter, seed: int, clock: Clock
+    ) -> None:
+        self.rewrite, self.departure, self.before, self.after, self.seed = rewrite, departure, before, after, seed
+        self.tick = lambda *_: clock.tick("comparing the two parts")
+        new = after.cut(after.with_constants(departure.nodes), [departure.value])
+        old = before.cut(before.with_constants(departure.original_nodes), [departure.counterpart])
+        names = {departure.matched[name]: name for name in new.feeds if name in departure.matched}
+        self.old = _renamed(old, names | {next(iter(old.sources)): next(iter(new.sources))})
+        self.new = replace(new, feeds=self.fitted(new.feeds, self.old.feeds))
+
+    @staticmethod
+    def fitted(own: Feeds, given: Feeds) -> Feeds:
+        return {name: given[name].astype(x.dtype) if name in given else x for name, x in own.items()}
+
+    def result(self, feeds: Feeds) -> np.ndarray:
+        trace = trace_of(self.new.model, self.fitted(self.new.feeds, feeds), self.tick, self.rewrite.rewritten.shortcut)
+        return trace.values[next(iter(self.new.sources))]
+
+    def oracle(self, feeds: Feeds) -> Any:
+        narrow = self.rewrite.narrow
+        return graph_oracle(self.old.model, feeds, Coverage(), seed=self.seed, narrow=narrow, progress=self.tick)
+
+    def look(self, tensors: Sequence[Tensor]) -> Sighting | None:
+        feeds = feeds_like(self.old.feeds, tensors)
+        with suppress(UsageError, NoTruth):
+            return sighting(self.result(feeds), self.oracle(feeds).full()[0])
+        return None
+
+
+def _explain(diagnosis: Diagnosis, pair: _Pair, case: str, reproducers: Reproducers) -> None:
+    departure, rewritten = pair.departure, pair.rewrite.rewritten
+    got, budgets = pair.result(pair.old.feeds), pair.oracle(pair.old.feeds).full()
+    seen = sighting(got, budgets[0])
+    old, new = ([node.op_type for node in cut.model.proto.graph.node] for cut in (pair.old, pair.new))
+    diagnosis.notes.append(
+        f"the rewrite departs here: '{departure.value}' should be the original's '{departure.counterpart}'"
+        + (f", which comes from {', '.join(old[:12])}, not from {', '.join(new[:12])}" if old != new else "")
+    )
+    if seen is None:
+        shapes = f"shape {list(got.shape)}, and should have {list(budgets[0].truth.shape)}"
+        diagnosis.cause = Cause("wrong_layout", f"Wrong layout: the result has {shapes}.")
+    elif difference := next(_differences(pair.old.model, pair.new.model), None):
+        diagnosis.cause = Cause("wrong_formula", f"Wrong formula: {difference}.")
+    elif not seen.right:
+        diagnosis.cause = cause_of(specimen_of(pair.old, 0, seen, pair.look))
+    if seen is not None:
+        true = pair.rewrite.original.values
+        counterparts = {
+            name: name for name, x in rewritten.values.items() if name in true and true[name].shape == x.shape
+        }
+        counterparts |= {**departure.matched, departure.value: departure.counterpart}
+        errors = {
+            name: relative_error(to_tensor(rewritten.values[name]), to_tensor(true[other]))
+            for name, other in counterparts.items()
+        }
+        add_profile(diagnosis, rewritten, pair.after.wiring, errors, departure.nodes)
+    with reproducers.folder(case, diagnosis) as (draft, final):
+        write_model(draft, pair.new.model, pair.old.feeds | pair.new.feeds)
+        write_model(draft, pair.old.model, None, "original.onnx")
+        words = ["opassay", "check", f"{final}/model.onnx", "--against", f"{final}/original.onnx"]
+        diagnosis.evidence["reproduce"] = shlex.join([*words, "--inputs", f"{final}/inputs.npz"])
+        if (seen is None or not seen.right) and (build := pair.rewrite.script()):
+            write_script(draft, build, ending_for(draft, {"": got}, budgets, [got.dtype.name], 1))
+
+
+def _differences(old: Model, new: Model) -> Iterator[str]:
+    """Between two cuts that have the same operators."""
+    nodes = [model.proto.graph.node for model in (old, new)]
+    if [node.op_type for node in nodes[0]] != [node.op_type for node in nodes[1]]:
+        return
+    stored = [{tensor.name: tensor for tensor in model.proto.graph.initializer} for model in (old, new)]
+    for pair in zip(*nodes, strict=True):
+        was, now = (_attributes(model, node) for model, node in zip((old, new), pair, strict=True))
+        for key in sorted(was.keys() | now.keys()):
+            if was.get(key) != now.get(key):
+                yield f"its {key} is {now.get(key)}, and {was.get(key)} in the original"
+        for a, b in zip(pair[0].input, pair[1].input, strict=False):
+            if a in stored[0] and b in stored[1]:
+                x, y = old.array(stored[0][a]), new.array(stored[1][b])
+                if x.shape == y.shape and x.dtype == y.dtype and not np.array_equal(x, y):
+                    gap = relative_error(to_tensor(y), to_tensor(x))
+                    values = f"is {y.tolist()}, and {x.tolist()} in the original"
+                    yield f"its constant '{b}' " + (
+                        values if x.size <= 4 else f"is {100 * gap:.2g}% off the original's"
+                    )
+
+
+def _attributes(model: Model, node: NodeProto) -> dict[str, str]:
+    schema = schema_of(node, {domain_of(entry): entry.version for entry in model.proto.opset_import})
+    plain = {key: a for key, a in with_defaults(node, schema).items() if not a.HasField("g") and not a.HasField("t")}
+    values = {key: helper.get_attribute_value(attribute) for key, attribute in plain.items()}
+    return {
+        key: f"{x:.6g}" if isinstance(x, float) else x.decode() if isinstance(x, bytes) else str(x)
+        for key, x in values.items()
+    }
+
+
+def _renamed(cut: Cut, names: Mapping[str, str]) -> Cut:
+    """Values that are not in `names` get a prefix, if their own name is one of the new ones."""
+    names = {name: f"original/{name}" for name in names.values()} | dict(names)
+    proto = ModelProto()
+    proto.CopyFrom(cut.model.proto)
+    rename_values(proto.graph, names)
+    feeds = {names.get(name, name): x for name, x in cut.feeds.items()}
+    sources = {names.get(name, name): source for name, source in cut.sources.items()}
+    return Cut(cut.nodes, Model(cut.model.path, proto), feeds, sources)
