@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 from benchmarks.browser import JENKINS_POLICY, chromium, served
+from benchmarks.synthetic_runs import synthetic_run
 from opassay.data.run_file import read_run
 from opassay.report.digest import Kind, digest
 from opassay.report.page import render
@@ -115,6 +116,18 @@ def test_a_cell_leads_to_its_failure_whose_command_can_be_copied(tab, sample):
     assert on_screen(tab.locator("article:target"))
     tab.click("article:target button >> nth=0")
     assert tab.evaluate("String(getSelection())") == FAILED.finding.evidence["replay"]
+
+
+@pytest.mark.nightly
+def test_in_a_large_run_links_land_and_search_reaches_past_the_matrix(tab, tmp_path):
+    found = digest([synthetic_run(10_000, failing=0.05, per_case=2)])
+    (tmp_path / "page.html").write_bytes(render(found, 4).encode())
+    for entry in (found.entries[90], found.entries[-1]):
+        tab.goto(f"{(tmp_path / 'page.html').as_uri()}#{entry.anchor}")
+        tab.wait_for_timeout(500)  # Whatever is laid out late must not move it.
+        assert on_screen(tab.locator(f"#{entry.anchor}"))
+    tab.fill("#search", entry.test)
+    assert tab.locator("#findings p:visible").get_attribute("id") == entry.anchor
 
 
 def test_hostile_text_stays_text(tab, tmp_path):

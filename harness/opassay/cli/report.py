@@ -1,5 +1,8 @@
 """`opassay report`."""
 
+import gc
+from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -64,6 +67,10 @@ def report(
     sources = [(path / NAME if path.is_dir() else path).resolve() for path in (*runs, *baseline)]
     if output and output.resolve() in sources:
         raise UsageError(f"The report would overwrite the run '{output}'. Give -o another file.")
+    # A large run is millions of objects, and looking among them for cycles took a quarter of the time.
+    context = click.get_current_context()
+    context.call_on_close(partial(gc.set_threshold, *gc.get_threshold()))
+    gc.set_threshold(500_000)
     merged = merge_runs(list(map(read_run, runs)))
     if baseline:
         from opassay.report.baselines import against
@@ -76,12 +83,10 @@ def report(
     _write(render(found, plots) if form == "html" else render(found), output)
     if output:
         click.echo(f"{found.level.sentence}: {found.tally}; wrote {output}", err=True)
-    click.get_current_context().exit(found.exit_code if exit_code else 0)
+    context.exit(found.exit_code if exit_code else 0)
 
 
 def _write(text: str, output: Path | None) -> None:
-    from contextlib import suppress
-
     from opassay.data.files import write_atomically
 
     if output is None:

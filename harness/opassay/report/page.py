@@ -24,7 +24,7 @@ from opassay.report.rates import ratio_in
 from opassay.report.text import clip, counted, number, printable
 
 # The failures that get a card, and the rows of the table of rates. The list of all findings has the rest.
-_CARDS, _RATES = 200, 300
+_CARDS, _RATES = 100, 200
 # The bytes that the lines of that list share, so that 10,000 findings stay under 10 MB.
 _LIST_TEXT = 5_000_000
 _LONGEST, _LOG_LINES = 4000, 40

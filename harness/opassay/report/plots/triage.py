@@ -91,7 +91,7 @@ def _errors(profile: Nodes, figure: Figure) -> str:
     axes.plot(starts, np.fmax.reduceat(errors, starts), "o", color=BLUE, ms=3, mew=0, label="measured")
     raw = numbers(-1 if node.get("error") is None else node["error"] for node in profile)
     # A logarithmic axis has no place for these, so they stand on its edges.
-    for where, edge, look, name in ((raw == 0, 0.02, "|", "none"), (~np.isfinite(raw), 1, "^", "NaN, inf")):
+    for where, edge, look, name in ((raw == 0, 0.02, "|", "exact"), (~np.isfinite(raw), 1, "^", "NaN, inf")):
         if len(places := starts[np.logical_or.reduceat(where, starts)]):
             heights, transform = np.full(len(places), edge), axes.get_xaxis_transform()
             axes.plot(places, heights, look, color=INK, ms=5, transform=transform, clip_on=False, label=name)
