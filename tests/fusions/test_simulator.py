@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
+from opassay.checks.equivalence import Judge
 from opassay.data.model_file import load_model
 from opassay.data.run_file import read_run
 from opassay.engine.model_job import check_model
@@ -52,6 +53,12 @@ def statuses(findings):
 def test_a_result_is_the_rounded_function_of_the_rounded_operands(tmp_path):
     (y,) = simulated(graph(PAIR, "y = Div(a, b)"), tmp_path, {"a": X, "b": X[::-1]})
     np.testing.assert_array_equal(y, decode(encode(decode(encode(X)) / decode(encode(X[::-1])))))
+
+
+def test_a_model_that_an_earlier_release_placed_still_runs():
+    accuracy, _ = check(HERE / "placed_attention.onnx", InProcess(), shapes=["x=2x5x8"])
+    placement = {entry["node"]: entry["device"] for entry in accuracy.evidence["placement"]}
+    assert (accuracy.status, placement["scores"], placement["q"]) == ("pass", "nnpa", "cpu")
 
 
 def test_roberta_is_in_budget_and_good_enough():
@@ -172,6 +179,13 @@ def test_what_the_device_would_get_wrong_is_rejected(tmp_path, rows, edit, text)
         edit(model.graph.node)
     with pytest.raises(Rejection, match=text):
         simulated(model, tmp_path, {name: np.ones((n, 8), np.float32) for name, n in zip("ab", rows, strict=True)})
+
+
+def test_a_pass_is_blamed_for_a_rejection_unless_it_was_given_an_illegal_placement(tmp_path):
+    judge, feeds = Judge(tmp_path, 0, None, device=simulator.Simulator), {"a": X, "b": X[:1]}
+    original = graph(PAIR, "y = Div(a, b)")
+    assert judge.compare(original, placed(original), feeds).evidence["fault"] == "rejected"
+    assert judge.compare(placed(original), placed(original), feeds).status == "inconclusive"
 
 
 class Fickle(simulator.Simulator):

@@ -74,6 +74,8 @@ def drop_unused_functions(model: ir.Model) -> None:
     used = {node.op_identifier() for node in model.graph.all_nodes()}
     for key in [key for key in model.functions if key[0] == DOMAIN and key not in used]:
         del model.functions[key]
+    if not any(key[0] == DOMAIN for key in used):
+        model.opset_imports.pop(DOMAIN, None)
 
 
 def origins(node: ir.Node) -> list[tuple[str, str]]:

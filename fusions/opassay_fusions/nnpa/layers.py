@@ -5,6 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from opassay_fusions.analysis.facts import constant
 from opassay_fusions.analysis.sizes import Shape, Size
 from opassay_fusions.nnpa.arithmetic import WITHIN
 from opassay_fusions.nnpa.building import Builder
@@ -97,6 +98,15 @@ def pool(node: ir.Node, survey: Survey) -> Plan:
     )
 
 
+def mean(node: ir.Node, survey: Survey) -> Plan:
+    given = optional(node, 1)
+    axes = node.attributes.get_ints("axes") if given is None else constant(given)
+    rank = len(survey.shape(operand(node, 0)))
+    if axes is None or rank != 4 or {axis % rank for axis in axes} != {2, 3}:
+        raise Refused("the device takes the mean only of a whole image")
+    return pool(node, survey)
+
+
 def batch_norm(node: ir.Node, survey: Survey) -> Plan:
     _image(node, survey)
     dtype = survey.dims.dtype(operand(node, 0))
@@ -108,10 +118,10 @@ def batch_norm(node: ir.Node, survey: Survey) -> Plan:
             raise Refused("its parameters are of another type than its input")
 
     def build(b: Builder) -> list[ir.Value]:
-        x, scale, bias, mean, variance = (operand(node, i) for i in range(5))
+        x, scale, bias, centre, variance = (operand(node, i) for i in range(5))
         epsilon = b.constant(node.attributes.get_float("epsilon", 1e-5), dtype)
         gain = b.cpu("Div", scale, b.cpu("Sqrt", b.cpu("Add", variance, epsilon)))
-        shift = b.cpu("Sub", bias, b.cpu("Mul", mean, gain))
+        shift = b.cpu("Sub", bias, b.cpu("Mul", centre, gain))
         return b.device("BatchNorm", [(x, "NHWC"), (gain, "1D"), (shift, "1D")], ["NHWC"])
 
     return Plan("BatchNormalization", WITHIN, build, "NHWC")

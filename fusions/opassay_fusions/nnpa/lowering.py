@@ -65,6 +65,7 @@ SINGLE: dict[str, Rule] = {
     "MatMul": arithmetic.matmul,
     "Gemm": arithmetic.gemm,
     "Conv": layers.conv,
+    "ReduceMean": layers.mean,
     "BatchNormalization": layers.batch_norm,
 }
 PATTERNS = (

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 import torch
-from onnx import NodeProto, helper
+from onnx import NodeProto
 from torch import Tensor
 
 from opassay.data.errors import NoTruth, UsageError
@@ -20,6 +20,7 @@ from opassay.oracle.graph.interpreter import Interpreter
 from opassay.oracle.graph.node import label
 from opassay.oracle.graph.types import FORMATS, to_array, type_name
 from opassay.runners.protocol import Build, NoSuchDevice, Placement, Refusal, Rejection
+from opassay.runners.torch_graph import attributes_of
 from opassay_fusions import onnx_to_zhigh, zhigh_to_onnx
 from opassay_fusions.nnpa.device import Illegal, compute, require
 from opassay_fusions.nnpa.dialect import DOMAIN, MACHINE, STICKS
@@ -89,8 +90,7 @@ class Simulator:
             raise Illegal(f"at node {label(node)}, {error}") from None
 
     def _execute(self, node: NodeProto, inputs: list[Any]) -> list[Typed]:
-        values = {a.name: helper.get_attribute_value(a) for a in node.attribute}
-        attributes = {key: value.decode() if isinstance(value, bytes) else value for key, value in values.items()}
+        attributes = attributes_of(node)
         first, layout = inputs[0], attributes.get("layout", "")
         if node.op_type == "Unstick":
             require(None if layout == first.value.layout else f"it would read {first.value.layout} sticks as {layout}")

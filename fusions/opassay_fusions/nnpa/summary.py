@@ -33,7 +33,7 @@ def summarise(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> dict[str,
         moved = f"{'at least ' * bool(conversions['unsized'])}{conversions['bytes']:,} bytes"
         notes.append(
             f"{conversions['count']} layout conversions a run ({conversions['stick']} stick, {conversions['unstick']} "
-            f"unstick) hold {moved} of sticks; {conversions['constants']} constants are stuck at compile time"
+            f"unstick) hold {moved} of sticks; constants stuck at compile time: {conversions['constants']}"
         )
     return {"placement": placement, "conversions": conversions, "matmul_share": share, "notes": notes}
 

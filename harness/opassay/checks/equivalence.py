@@ -106,9 +106,10 @@ class Judge:
 
     def _on_device(self, device: Callable[[Build], Runner], original: Model, rewritten: Model, feeds: Feeds) -> Answer:
         try:
-            runner = device(Build(rewritten.path, own_format(rewritten).name, None))
-            arrays = runner.run({spec.name: feeds[spec.name] for spec in rewritten.inputs})
+            runner, arrays = _run(device, rewritten, feeds)
         except (Refusal, Rejection) as error:
+            if self._was_illegal(device, original, rewritten, feeds):
+                return Answer(Status.INCONCLUSIVE, f"The device rejects the original too: {brief(error)}.", {})
             return Answer(Status.FAIL, f"The device rejects the result: {brief(error)}.", {"fault": "rejected"})
         outputs = {spec.name: array for spec, array in zip(rewritten.outputs, arrays, strict=True)}
         region = runner.placement().region
@@ -117,6 +118,18 @@ class Judge:
         )
         differs = f"The result differs on the device. {answer.message}"
         return replace(answer, message=differs) if answer.status is Status.FAIL else answer
+
+    def _was_illegal(self, device: Callable[[Build], Runner], original: Model, rewritten: Model, feeds: Feeds) -> bool:
+        """Asked only of an original that is placed already. The backend would place any other, faults and all."""
+        before, after = ({entry.domain for entry in model.proto.opset_import} for model in (original, rewritten))
+        if after - before:
+            return False
+        onnx.save(original.proto, path := self.folder / "original.onnx")
+        try:
+            _run(device, Model(path, original.proto), feeds)
+        except (Refusal, Rejection):
+            return True
+        return False
 
     def _outputs(self, model: Model, feeds: Feeds) -> Feeds:
         opsets = {domain_of(entry): entry.version for entry in model.proto.opset_import}
@@ -127,6 +140,11 @@ class Judge:
             return emulate(model, feeds, Rounding())
         (arrays,), _ = self.runtime().execute(Build(model.path, "fp32", None), [feeds])
         return {spec.name: array for spec, array in zip(model.outputs, arrays, strict=True)}
+
+
+def _run(device: Callable[[Build], Runner], model: Model, feeds: Feeds) -> tuple[Runner, list[np.ndarray]]:
+    runner = device(Build(model.path, own_format(model).name, None))
+    return runner, runner.run({spec.name: feeds[spec.name] for spec in model.inputs})
 
 
 def _other_interface(original: Model, rewritten: Model) -> str | None:

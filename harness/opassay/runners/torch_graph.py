@@ -22,6 +22,11 @@ from opassay.oracle.graph.types import FORMATS
 from opassay.runners.protocol import Build, Placement, Refusal
 
 
+def attributes_of(node: NodeProto) -> dict[str, Any]:
+    values = {a.name: helper.get_attribute_value(a) for a in node.attribute}
+    return {key: value.decode() if isinstance(value, bytes) else value for key, value in values.items()}
+
+
 class TorchGraph:
     def __init__(self, build: Build) -> None:
         self._device = (build.provider or "cpu").lower()
@@ -36,10 +41,8 @@ class TorchGraph:
         name = f"{domain_of(node)}.{node.op_type}".lstrip(".")
         if name not in self._kernels:
             return None
-        values = {a.name: helper.get_attribute_value(a) for a in node.attribute}
-        attributes = {key: value.decode() if isinstance(value, bytes) else value for key, value in values.items()}
         try:
-            y = pkgutil.resolve_name(self._kernels[name])(attributes, *(x and x.value for x in inputs))
+            y = pkgutil.resolve_name(self._kernels[name])(attributes_of(node), *(x and x.value for x in inputs))
         except NotImplementedError:
             return None
         self._fused[name] += 1
