@@ -75,6 +75,7 @@ def nightly() {
     ]
     withEnv(variables) {
         sh 'rm -rf opassay-out'
+        sh 'tox -e "$TOX_ENVIRONMENT" --notest'
         sh 'tox -q exec -e "$TOX_ENVIRONMENT" -- opassay report --format jenkins --started'
         // The history is untracked, so it lasts as long as the workspace. Each build also archives it.
         sh '.ci/nightly "$TOX_ENVIRONMENT" "opassay-out/runs/$PLATFORM"'

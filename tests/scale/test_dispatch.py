@@ -1,3 +1,5 @@
+import signal
+from contextlib import closing, suppress
 from dataclasses import replace
 
 import pytest
@@ -6,11 +8,15 @@ from hypothesis import strategies as st
 
 from opassay.data.errors import UsageError
 from opassay.data.findings import Finding, Status
+from opassay.data.journal import digest_of
 from opassay.engine import pools
 from opassay.engine.collect import Item
 from opassay.engine.dispatch import Lost, dispatch
-from opassay.engine.plan import divide
+from opassay.engine.plan import divide, own_modules
+from opassay.engine.ray_worker import _require_same
 from opassay.engine.settings import Settings
+from opassay.engine.suite_job import SuiteRun
+from opassay.runners.child import Breakdown, Child
 
 
 def items(count, source="/a/cases.py"):
@@ -68,6 +74,26 @@ def test_each_item_ends_once_however_workers_are_lost(size, deaths, choices):
             assert (finding.status, finding.evidence["fault"]) == ("error", "lost")
 
 
+@pytest.mark.parametrize(
+    ("tries", "status"),
+    [("crash", "fail"), ("kill pass", "pass"), ("kill kill kill", "fail"), ("kill kill absent", "error")],
+)
+def test_only_a_kill_from_outside_earns_another_try(monkeypatch, tries, status):
+    left = tries.split()
+
+    def check(suite, item, case):
+        outcome = left.pop(0)
+        with closing(Child("os")) as child, suppress(Breakdown):
+            if outcome != "pass":
+                child.call("signal:raise_signal", signal.SIGUSR1 if outcome == "crash" else signal.SIGKILL, timeout=60)
+        found = {"pass": Status.PASS, "absent": Status.SKIP}.get(outcome, Status.FAIL)
+        return [Finding("case", {}, "accuracy", found, "A sentence.")]
+
+    monkeypatch.setattr(SuiteRun, "_check", check)
+    (finding,) = SuiteRun(Settings()).check(items(1)[0], object())
+    assert (finding.status, left) == (status, [])
+
+
 def test_a_slot_that_never_starts_is_given_up():
     assert len(dispatched(Scripted(3, lambda slot, item: slot != 1), 5)) == 5
     with pytest.raises(UsageError, match="No worker can be started"):
@@ -116,9 +142,6 @@ def test_no_two_workers_share_a_gpu(monkeypatch, hip, variables, jobs, expected)
 
 
 def test_a_node_with_other_code_is_refused():
-    from opassay.data.journal import digest_of
-    from opassay.engine.plan import own_modules
-    from opassay.engine.ray_worker import _require_same
 
     code = {name: digest_of(file) for name, file in own_modules().items()}
     assert "opassay.engine.plan" in code and not {"json", "pytest"} & code.keys()

@@ -65,15 +65,16 @@ def test_a_failure_stops_no_later_step_and_is_not_forgotten(job, options, outcom
 
 
 def test_each_step_gets_its_own_options(job):
-    _, calls, run = job("cases.py", "-k", "a or b", "--jobs", "2", "--baseline", "main", "--strict", run="fail")
-    assert " ".join(calls["run"][:-2]) == "cases.py -k a or b --rebuilds 10 --jobs 2 --full --strict"
-    assert " ".join(calls["bench"][:-2]) == "cases.py -k a or b --full --baseline main --strict"
+    _, calls, run = job(".", "-k", "a or b", "--jobs", "2", "--baseline", "main", "--strict", run="fail")
+    assert " ".join(calls["run"][:-2]) == ". -k a or b --rebuilds 10 --jobs 2 --full --strict"
+    assert " ".join(calls["bench"][:-2]) == ". -k a or b --full --baseline main --strict"
     assert run.findings[-1].evidence["repro"] == "triage/folder"
 
 
 def test_nothing_of_last_night_stands_for_tonight(job):
     job()
     Path("out/report.html").touch()
+    assert job("mistyped.py")[:2] == (2, {}) and Path("out/report.html").exists()
     code, _, run = job(run="crash")
     assert (code, [f.status for f in run.findings]) == (2, ["error"])
     assert not Path("out/report.html").exists() and not Path("out/bench/run.json").exists()

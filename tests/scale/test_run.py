@@ -62,6 +62,7 @@ def test_three_shards_merge_into_the_whole(suite, serial, cli, tmp_path, selecti
     assert "aborted after" in report.output and "2/3" in report.output
 
 
+@pytest.mark.nightly
 def test_a_backend_that_is_killed_from_outside_is_no_failure(suite, serial, tmp_path):
     expected = serial(GRAPHS)
     suite.trap("kill-backend-last")

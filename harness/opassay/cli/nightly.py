@@ -32,6 +32,8 @@ def nightly(no_bench: bool, history: Path | None, no_history: bool, out: Path | 
 
     if history and no_history:
         raise UsageError("--history and --no-history contradict each other. Give one of them.")
+    if missing := [path for path in options["paths"] if not path.exists()]:  # Before the last job's reports go.
+        raise UsageError(f"'{missing[0]}' does not exist. Give a Python file with cases, or a folder of them.")
     mark_known([])
     context, terminal, shard = click.get_current_context(), Terminal(), options["shard"]
     group = context.find_root().command

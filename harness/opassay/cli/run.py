@@ -120,7 +120,7 @@ def run(
         terminal = stack.enter_context(closing(Terminal()))
         terminal.progress("collecting cases", None)
         plan = make_plan(settings, expression, part)
-        code = code_of(plan)
+        code = code_of(plan) if out else {}
         pool = stack.enter_context(closing(_pool(settings, plan, jobs, ray)))
         environment = describe_environment(settings.device) | {"plan": plan.digest} | ({"shard": part} if part else {})
         journal = stack.enter_context(closing(Journal(out, environment, list(plan.items))))

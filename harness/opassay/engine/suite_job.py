@@ -58,7 +58,11 @@ class SuiteRun(ExitStack):
             findings = self._check(item, case)
             if Child.killed == killed:  # A crash is the case's own fault, and is never tried again.
                 return retried(findings, retries)
-        return findings
+        if any(finding.status is Status.FAIL for finding in findings):
+            return findings
+        # A backend that is killed as it loads would pass for one that is not installed.
+        message = f"A process of this item was killed from outside in each of {TRIES} tries. Check the free memory."
+        return unchecked(item, case, self.settings, Answer(Status.ERROR, message, {"fault": "lost"}))
 
     def _check(self, item: Item, case: Case) -> list[Finding]:
         try:
