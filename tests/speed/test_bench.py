@@ -193,7 +193,9 @@ def test_peak_memory_counts_what_is_freed_before_the_end():
 
 
 def kernel(cost):
-    return f"{BILLING}\ntimers.Timer._batch = batch\ndef double(x):\n    bill({cost})\n    return x * 2\n"
+    # Any product is billed alike, so the roofline would go on to the very largest.
+    patches = "from opassay.checks import roofline\nroofline._LONG_PRODUCT = 0\ntimers.Timer._batch = batch"
+    return f"{BILLING}\n{patches}\ndef double(x):\n    bill({cost})\n    return x * 2\n"
 
 
 @pytest.mark.nightly

@@ -86,6 +86,11 @@ def test_an_interleaved_verdict_stands_unless_another_baseline_shows_more():
     assert compared([timing(1.0)], [timing(2.0, **same, baseline_commit="b" * 40)])[0].evidence["verdict"] == "slower"
 
 
+def test_a_crash_while_timing_is_new_only_once():
+    crash = Finding("k", {}, "speed", Status.FAIL, "Crashed.")
+    assert [compared([old], [crash])[0].evidence["change"] for old in (timing(1.0), crash)] == ["new", "inherited"]
+
+
 def test_only_new_failures_fail(cli, tmp_path):
     old = [accuracy("kept", "fail"), accuracy("mended", "fail"), accuracy("gone"), timing(1.0, "untimed")]
     new = [accuracy("kept", "fail"), accuracy("mended"), accuracy("come")]

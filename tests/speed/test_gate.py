@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from opassay.checks.speed import Rules
+from opassay.data.cases import case, fusion_case
 from opassay.data.errors import UsageError
 from opassay.data.findings import Finding, Status, exit_code
 from opassay.engine import bench_job
@@ -128,3 +129,15 @@ def test_what_cannot_be_compared_never_passes(gate, old, new, status, words):
 def test_code_is_not_compared_with_itself(gate):
     with pytest.raises(UsageError, match="compared with itself"):
         gate(Side(old_code=False), Side())
+
+
+@pytest.mark.parametrize("option", [{"threshold": 3}, {"work": {"flops": 1}}])
+def test_a_case_refuses_bad_timing_options(option):
+    with pytest.raises(UsageError, match=next(iter(option))):
+        case(abs, inputs=tuple, **option)
+
+
+@pytest.mark.parametrize("option", [{"threshold": 0}, {"full_models": [tuple]}])
+def test_a_fusion_case_refuses_bad_timing_options(option):
+    with pytest.raises(UsageError, match=next(iter(option))):
+        fusion_case(abs, **option)

@@ -9,7 +9,7 @@ from opassay.analysis.unpaired import NOISE, compare_timings, noise_across, nois
 from opassay.data.findings import Finding, Status, identity
 from opassay.data.machines import differences
 from opassay.data.run_file import Run
-from opassay.data.speed import RISK, THRESHOLD, Verdict, compared, positive
+from opassay.data.speed import RISK, THRESHOLD, Verdict, compared, positive, threshold_of
 
 # Honest kernels use up to half of their budget, and another seed moves that by a few hundredths.
 _CREEP_FROM, _CREEP_LEAST = 0.5, 0.05
@@ -92,15 +92,13 @@ class _Speeds:
 
     def _stored(self, was: Finding | None, now: Finding) -> Finding:
         old, new = timing_of(was.evidence) if was else None, timing_of(now.evidence)
-        if was is None or old is None:
-            return changed(None, now) if was is None or now.status is Status.FAIL else now
+        if was is None or old is None:  # A crash can be inherited, and a slowdown never is.
+            return changed(None if new and now.status is Status.FAIL else was, now)
         evidence = {key: value for key, value in now.evidence.items() if key not in ("change", "interleaved")}
         evidence |= {"baseline_seconds": old.median, "baseline_commit": self.commit}
         if new is None or now.status in (Status.ERROR, Status.SKIP):
-            return replace(now, evidence=evidence)
-        own = positive(now.evidence.get("threshold"))
-        threshold = own if own and own < 1 else self.threshold
-        speed = compare_timings(old, new, threshold, self._noise(was, now), self.risk)
+            return replace(now, evidence=evidence | ({"change": "new"} if now.status is Status.FAIL else {}))
+        speed = compare_timings(old, new, threshold_of(now.evidence, self.threshold), self._noise(was, now), self.risk)
         if remark := self._unlike(was, now):
             speed = replace(speed, verdict=Verdict.INCONCLUSIVE, interval=(0.0, math.inf), remark=remark)
         label = "the old run" if self.commit == "unknown" else self.commit[:6]

@@ -12,7 +12,7 @@ from opassay.data.findings import Status
 from opassay.data.history import SERIES, load_history, series_of
 from opassay.data.machines import machine_of
 from opassay.data.run_file import Run
-from opassay.data.speed import THRESHOLD, positive
+from opassay.data.speed import THRESHOLD, threshold_of
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -63,8 +63,7 @@ def with_trends(run: Run, history: Path) -> Run:
     findings = []
     for finding in run.findings:
         if finding.check == "speed" and (series := known.get(series_of(machine, finding))):
-            own = positive(finding.evidence.get("threshold"))
-            trend = _trend(series, series.changes(own if own and own < 1 else THRESHOLD))
+            trend = _trend(series, series.changes(threshold_of(finding.evidence)))
             finding = replace(finding, evidence=finding.evidence | {"trend": trend})
         findings.append(finding)
     return replace(run, findings=findings)

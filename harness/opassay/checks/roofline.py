@@ -33,7 +33,7 @@ class Roofline:
 
 
 def roofline_of(work: Work, device: str, dtype: torch.dtype) -> Roofline:
-    size = _LARGEST if device == "cuda" else min(max(math.ceil(math.log2(work.bytes or 1)), _SMALLEST), _LARGEST)
+    size = _LARGEST if device == "cuda" else min(max(round(math.log2(work.bytes or 1)), _SMALLEST), _LARGEST)
     copies = [_copy_rate(device, power) for power in (size, _SMALLEST, _CACHED)]
     # A kernel may use every core, however few torch has been given, and may widen its operands to fp32.
     spare = 1.0 if device == "cuda" else max(1.0, (os.cpu_count() or 1) / torch.get_num_threads())

@@ -1,7 +1,7 @@
 """What a speed verdict is, however it was reached."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from numbers import Real
@@ -96,6 +96,11 @@ def require_threshold(threshold: object) -> float:
     if isinstance(threshold, Real) and 0 < float(threshold) < 1:
         return float(threshold)
     raise UsageError(f"threshold={threshold!r} cannot be used. Give a share between 0 and 1, such as 0.03 for 3%.")
+
+
+def threshold_of(evidence: Mapping[str, Any], default: float = THRESHOLD) -> float:
+    own = positive(evidence.get("threshold"))
+    return own if own and own < 1 else default
 
 
 def positive(value: object) -> float | None:
