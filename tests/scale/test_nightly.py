@@ -27,7 +27,7 @@ def job(cli, tmp_path, monkeypatch):
             if outcome == "crash":
                 return -9, ["error: It broke.\n"]
             if "--out" in arguments:
-                status = Status.FAIL if outcome == "fail" else Status.PASS
+                status = Status.PASS if outcome == "aborted" else Status(outcome)
                 found = Run({}, [Finding("case", {}, step, status, "A sentence.", {"repro": "folder"})])
                 Path(arguments[-1]).mkdir(exist_ok=True)
                 write_run(aborted(found, "Killed.") if outcome == "aborted" else found, Path(arguments[-1]))
@@ -51,6 +51,9 @@ def job(cli, tmp_path, monkeypatch):
         ("", {"report": "crash"}, "run bench history report", 2),
         ("", {"run": "crash"}, "run report", 2),
         ("", {"run": "aborted"}, "run report", 2),
+        ("", {"run": "inconclusive"}, "run bench history report", 0),
+        ("--strict", {"run": "inconclusive"}, "run bench history report", 1),
+        ("--strict", {"bench": "inconclusive"}, "run bench history report", 0),
         ("--no-bench --no-history", {}, "run report", 0),
         ("--shard 1/2", {}, "run bench", 0),
         ("--shard 2/2", {"run": "fail"}, "run triage", 1),
@@ -67,7 +70,7 @@ def test_a_failure_stops_no_later_step_and_is_not_forgotten(job, options, outcom
 def test_each_step_gets_its_own_options(job):
     _, calls, run = job(".", "-k", "a or b", "--jobs", "2", "--baseline", "main", "--strict", run="fail")
     assert " ".join(calls["run"][:-2]) == ". -k a or b --rebuilds 10 --jobs 2 --full --strict"
-    assert " ".join(calls["bench"][:-2]) == ". -k a or b --full --baseline main --strict"
+    assert " ".join(calls["bench"][:-2]) == ". -k a or b --full --baseline main"
     assert run.findings[-1].evidence["repro"] == "triage/folder"
 
 
@@ -82,7 +85,7 @@ def test_nothing_of_last_night_stands_for_tonight(job):
 
 @pytest.mark.nightly
 def test_the_whole_chain(suite, tmp_path):
-    selection = ["-k", "double-right or double-wrong-fp32 or overflow-onnxruntime-fp16", "--rebuilds", 1]
+    selection = ["-k", "double-right or double-wrong1-fp32 or overflow-onnxruntime-fp16", "--rebuilds", 1]
     status, output = suite.finish(*selection, "--out", tmp_path, "--history", tmp_path / "history", command="nightly")
     run = read_run(tmp_path)
     assert status == 1 and "aborted" not in run.environment, output

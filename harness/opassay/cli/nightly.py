@@ -44,7 +44,7 @@ def nightly(no_bench: bool, history: Path | None, no_history: bool, out: Path | 
         whole = checks is not None and "aborted" not in checks.environment
         # Each step is a process that has ended before the next begins, so nothing of ours runs beside the timing.
         if whole and not no_bench and (not shard or int(shard.partition("/")[0]) == 1):
-            chain.gather("bench", words_of(group.commands["bench"], options))
+            chain.gather("bench", words_of(group.commands["bench"], options | {"strict": False}))
         if checks and any(finding.status is Status.FAIL for finding in checks.findings):
             limits = words_of(group.commands["triage"], {"timeout": options["timeout"]})
             chain.gather("triage", [str(chain.folder / "run"), *limits])
@@ -56,4 +56,6 @@ def nightly(no_bench: bool, history: Path | None, no_history: bool, out: Path | 
     terminal.summary(chain.run.findings, str(chain.folder))
     if chain.stopped:
         context.exit(128 + chain.stopped)
-    context.exit(exit_code(chain.run.findings, options["strict"]) or (0 if reported else 2))
+    # --strict is for the checks. On a shared machine some timing is inconclusive every night.
+    doubtful = options["strict"] and checks and any(f.status is Status.INCONCLUSIVE for f in checks.findings)
+    context.exit(exit_code(chain.run.findings, strict=False) or (int(bool(doubtful)) if reported else 2))
