@@ -98,7 +98,8 @@ def add_profile(
         low, high = max((trace.ranges[name] for name in made), key=lambda span: span[1])
         row = {"node": node.name, "op": node.op_type, "min_abs": _short(low), "max_abs": _short(high)}
         rows.append(row | {"error": error and _short(error)} | ({"guilty": True} if i in guilty else {}))
-        given = max((errors.get(name, 0.0) for name in wiring.reads[i]), default=0.0)
+        computed = [name for name in wiring.reads[i] if name in wiring.maker and name not in wiring.static]
+        given = max((errors.get(name, math.inf) for name in computed), default=0.0)
         if i not in guilty and error and math.isfinite(error) and 0 < given * _AMPLIFIES < error:
             amplifiers.append({"node": node.name, "op": node.op_type, "gain": _short(error / given)})
     amplifiers.sort(key=lambda row: row["gain"], reverse=True)  # type: ignore[arg-type,return-value]

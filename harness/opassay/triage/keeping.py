@@ -122,8 +122,8 @@ class Keeper:
     def reason(self, node: int) -> tuple[Hazard | None, str]:
         """Why a kept node is kept: for what it makes, or else for what it reads."""
         ours = [hazard for hazard in self.hazards if node in hazard.nodes]
-        # A value is spared only if both its ends are kept.
-        ours.sort(key=lambda hazard: len(hazard.nodes & self.kept) < min(len(hazard.nodes), 2))
+        # A value is spared only if its maker and a reader are both kept.
+        ours = [hazard for hazard in ours if len(hazard.nodes & self.kept) >= min(len(hazard.nodes), 2)] or ours[:1]
         for hazard in ours[:1]:
             made = next((h for h in ours if h.cause == hazard.cause and h.value in self.wiring.writes(node)), None)
             return (made, f"its result {made.what}") if made else (hazard, f"its input '{hazard.value}' {hazard.what}")
