@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from opassay.data.run_file import write_run
-from tests.report.runs import FORMATS, SAMPLE, finding, run
+from tests.report.runs import FORMATS, SAMPLE, finding, run, timed
 
 FIRST_RELEASE = Path(__file__).parents[1] / "data/samples/run-format-1.json"
 # What each format says of a run that must not be merged.
@@ -18,6 +18,7 @@ RED = {
     "jenkins": "finished as",
     "csv": "True",
 }
+EXCUSED = finding(status="fail", change="inherited"), finding(status="error", check="triage")
 
 
 @pytest.mark.parametrize("form", FORMATS)
@@ -32,16 +33,29 @@ def test_a_run_from_before_there_were_pictures_renders(cli, form):
     [
         (run(finding(), shard=[1, 3]), "are missing"),
         (run(finding(), aborted="It was killed."), "It was killed."),
+        (run(*EXCUSED, aborted="It was killed."), "It was killed."),
         (run(finding(status="skip")), "Nothing was checked"),
         (run(), "Nothing was checked"),
     ],
-    ids=["shards", "killed", "skipped", "empty"],
+    ids=["shards", "killed", "killed in triage", "skipped", "empty"],
 )
 def test_a_partial_run_is_never_green(cli, tmp_path, form, partial, words):
     result = cli("report", write_run(partial, tmp_path), "--format", form, "--exit-code")
     assert result.exit_code == 2 and RED[form] in result.output and words in result.output
     result = cli("report", write_run(run(finding()), tmp_path), "--format", form, "--exit-code")
     assert result.exit_code == 0 and RED[form] not in result.output
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_pass_that_its_rates_belie_is_red_in_every_format(cli, tmp_path, form):
+    result = cli("report", write_run(run(timed("t", 50)), tmp_path), "--format", form, "--exit-code")
+    assert result.exit_code == 1 and (RED | {"junit": "<failure"})[form] in result.output
+
+
+def test_it_reads_pytest_benchmarks_files(cli):
+    path = Path(__file__).parents[1] / "corpus/speed/pytest-benchmark.json"
+    result = cli("report", path, "--baseline", path, "--exit-code")
+    assert result.exit_code == 0 and "| 0.00% | ✅ |" in result.output
 
 
 def test_the_exit_status_is_the_runs_when_asked(cli):
@@ -69,6 +83,7 @@ def test_a_byte_order_mark_and_crlf_change_nothing(cli, tmp_path):
         (["newer.json"], "Upgrade"),
         ([".", "--baseline", "cut.json"], "truncated"),
         ([".", "--baseline", "other.json"], "same platform"),
+        ([".", "--noise", "0"], "with --baseline"),
         ([".", "--started"], "no run yet"),
         ([".", "-o", "run.json"], "overwrite"),
         ([".", "-o", "."], "is a folder"),

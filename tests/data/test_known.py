@@ -53,6 +53,14 @@ def test_other_cases_other_checks_and_errors_are_not_excused(listed):
     assert exit_code(mark_known([finding("rope[a]", "fail", check="triage", explains="accuracy")]), False) == 0
 
 
+@pytest.mark.parametrize(("words", "code"), [("NaN", 0), ("crashed", 1)])
+def test_triage_is_excused_only_with_its_failure(listed, words, code):
+    listed(f'{ENTRY}message = "{words}"')
+    cause = finding(FAILURE.case, "fail", "Node n3 overflows.", "triage", FAILURE.variant, explains="accuracy")
+    assert exit_code(mark_known([FAILURE, cause])[1:], False) == code
+    assert exit_code(mark_known([cause]), False) == 1
+
+
 def test_a_mark_goes_when_its_entry_does(listed):
     listed(ENTRY)
     marked = mark_known([FAILURE])

@@ -48,6 +48,7 @@ def test_only_what_fails_the_gate_is_red_and_only_a_pass_is_green(report):
     findings = [finding(status, status) for status in ("pass", "fail", "error", "inconclusive", "skip")]
     findings += [finding(state, "fail", known={"state": state, "reason": "Why."}) for state in ("failing", "expired")]
     findings += [finding("inherited", "fail", change="inherited"), timed("slower", 50, status="fail")]
+    findings += [timed("untimed", None)]
     root = valid(report("junit", run(*findings)))
     results = {}
     for test in root.iter("testcase"):
@@ -56,7 +57,7 @@ def test_only_what_fails_the_gate_is_red_and_only_a_pass_is_green(report):
         "": ["pass"],
         "error": ["error"],
         "failure": ["fail", "expired", "slower"],
-        "skipped": ["inconclusive", "skip", "failing", "inherited"],
+        "skipped": ["inconclusive", "skip", "failing", "inherited", "untimed"],
     }
 
 

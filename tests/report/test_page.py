@@ -38,6 +38,11 @@ def test_one_fault_in_many_dtypes_does_not_fill_the_first_screen(report):
     assert "glu" in report("html", run(*same, finding("glu", "fail"))).partition("<nav")[0].partition("<main")[2]
 
 
+def test_a_cell_is_not_green_where_accuracy_was_skipped(report):
+    matrix = report("html", run(finding(check="structure"), finding(status="skip"))).partition("<tbody")[2]
+    assert "✓" not in matrix.partition("</tbody>")[0]
+
+
 @pytest.mark.parametrize(
     "evidence",
     [
@@ -79,6 +84,7 @@ def test_evidence_of_any_form_loses_no_finding(evidence, junk):
     assert "bert" in comment.render(found) and "bert" in jenkins.render(found)
 
 
+@pytest.mark.nightly
 def test_ten_thousand_failures_stay_small_and_each_has_its_link():
     found = digest([synthetic_run(10_000, failing=1.0, per_case=1)])
     text = page.render(found, 0)

@@ -5,10 +5,15 @@ from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
+from opassay.cli.speed_options import Share
 from opassay.data.errors import UsageError
+
+if TYPE_CHECKING:
+    from opassay.data.run_file import Run
 
 # The module of opassay.report that writes each format, and the ending of its files.
 _FORMATS = {
@@ -33,6 +38,12 @@ _FORMATS = {
     metavar="RUN",
     help="Tell new failures from inherited ones, and compare speed. Repeat it for shards and platforms.",
 )
+@click.option(
+    "--noise",
+    type=Share(zero=True),
+    metavar="SHARE",
+    help="With --baseline: as in `opassay compare`. 0 marks the rates by the threshold alone.",
+)
 @click.option("--link", metavar="URL", help="markdown: where the HTML report is published.")
 @click.option("--plots", type=click.IntRange(0), default=40, metavar="N", help="html: about how many (default 40).")
 @click.option("--started", is_flag=True, help="jenkins: with no RUN, the line of a build that starts now.")
@@ -42,20 +53,23 @@ def report(
     form: str | None,
     output: Path | None,
     baseline: tuple[Path, ...],
+    noise: float | None,
     link: str | None,
     plots: int,
     started: bool,
     exit_code: bool,
 ) -> None:
-    """Draw a report from each RUN, a run.json or its folder. Shards and platforms are merged.
+    """Draw a report from each RUN, a run.json, its folder, or a JSON file of pytest-benchmark's.
 
-    It exits with 0 once the report is written, whatever the report says, unless --exit-code is given.
+    Shards and platforms are merged. It exits with 0 once the report is written, whatever the report says,
+    unless --exit-code is given.
     """
     from opassay.analysis.merging import merge_runs
     from opassay.data.environment import describe_environment
-    from opassay.data.run_file import NAME, read_run
+    from opassay.data.run_file import NAME
     from opassay.report import jenkins
     from opassay.report.digest import digest
+    from opassay.report.platforms import against
 
     output = None if output == Path("-") else output
     if started:
@@ -64,6 +78,8 @@ def report(
         return _write(jenkins.started(describe_environment("cpu")), output)
     if not runs:
         raise UsageError("There is nothing to report. Give a folder that was written with --out.")
+    if noise is not None and not baseline:
+        raise UsageError("--noise is for comparing stored runs. Give it with --baseline RUN.")
     sources = [(path / NAME if path.is_dir() else path).resolve() for path in (*runs, *baseline)]
     if output and output.resolve() in sources:
         raise UsageError(f"The report would overwrite the run '{output}'. Give -o another file.")
@@ -71,11 +87,9 @@ def report(
     context = click.get_current_context()
     context.call_on_close(partial(gc.set_threshold, *gc.get_threshold()))
     gc.set_threshold(500_000)
-    merged = merge_runs(list(map(read_run, runs)))
+    merged = merge_runs(list(map(_read, runs)))
     if baseline:
-        from opassay.report.baselines import against
-
-        merged = against(merged, merge_runs(list(map(read_run, baseline))))
+        merged = against(merged, merge_runs(list(map(_read, baseline))), noise)
     found = digest(merged, link)
     ending = output.suffix.lower() if output else None
     form = form or next((name for name, (_, own) in _FORMATS.items() if own == ending), "markdown")
@@ -84,6 +98,15 @@ def report(
     if output:
         click.echo(f"{found.level.sentence}: {found.tally}; wrote {output}", err=True)
     context.exit(found.exit_code if exit_code else 0)
+
+
+def _read(path: Path) -> "Run":
+    from opassay.data.pytest_benchmark import read_results
+    from opassay.data.run_file import read_run
+
+    with suppress(UsageError):  # `read_results` would parse a large run twice.
+        return read_run(path)
+    return read_results(path)
 
 
 def _write(text: str, output: Path | None) -> None:

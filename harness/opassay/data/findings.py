@@ -45,6 +45,12 @@ def identity(finding: Finding) -> Identity:
     return finding.case, tuple(sorted(finding.variant.items())), finding.check
 
 
+def explained(finding: Finding) -> Identity:
+    """For a finding of triage, the identity of the failure that it explains. For any other, its own."""
+    case, variant, check = identity(finding)
+    return case, variant, str(finding.evidence.get("explains", "accuracy")) if check == "triage" else check
+
+
 def subject(finding: Finding) -> list[str]:
     return [finding.case, *finding.variant.values(), finding.check]
 
@@ -94,7 +100,9 @@ def remarks(finding: Finding) -> list[str]:
 def known_state(finding: Finding) -> str | None:
     """For a finding that the project lists as a known failure: "failing", "expired" or "passing"."""
     known = finding.evidence.get("known")
-    return str(known.get("state")) if isinstance(known, dict) else None
+    state = str(known.get("state")) if isinstance(known, dict) else None
+    # A comparison may have changed the status since the list was read.
+    return state if finding.status is (Status.PASS if state == "passing" else Status.FAIL) else None
 
 
 def excused(finding: Finding) -> bool:

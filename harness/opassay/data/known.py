@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from opassay.data.errors import UsageError, brief
-from opassay.data.findings import Finding, Status
+from opassay.data.findings import Finding, Status, explained, identity
 
 _TABLE = "known-failures"
 _REQUIRED = ("case", "check", "reason")
@@ -26,26 +26,30 @@ class _Entry:
     expires: date | None
 
     def covers(self, finding: Finding) -> bool:
-        check = finding.evidence.get("explains", finding.check)  # Triage shares the fate of what it explains.
         return (
             _matches(self.case, finding.case)
-            and _matches(self.check, check)
+            and _matches(self.check, explained(finding)[2])
             and all(k in finding.variant and _matches(v, finding.variant[k]) for k, v in self.variant.items())
-            and (finding.status is Status.PASS or finding.check == "triage" or self.message in finding.message)
+            and (finding.status is Status.PASS or self.message in finding.message)
         )
 
 
 def mark_known(findings: Iterable[Finding]) -> list[Finding]:
     """Give evidence `known` to what the nearest pyproject.toml lists. With no findings, this only checks the list."""
-    entries, today = _read_entries(), datetime.now(UTC).date()
-    return [_marked(finding, entries, today) for finding in findings]
+    findings, entries, today = list(findings), _read_entries(), datetime.now(UTC).date()
+    # Triage shares the fate of the failure that it explains.
+    failures = {identity(finding): finding for finding in findings if finding.status is Status.FAIL}
+    judged = [failures.get(explained(f), f) if f.check == "triage" else f for f in findings]
+    return [
+        _marked(finding, [entry for entry in entries if entry.covers(failure)], today)
+        for finding, failure in zip(findings, judged, strict=True)
+    ]
 
 
-def _marked(finding: Finding, entries: list[_Entry], today: date) -> Finding:
+def _marked(finding: Finding, covering: list[_Entry], today: date) -> Finding:
     evidence = {key: value for key, value in finding.evidence.items() if key != "known"}
     # An error is never excused: it says that nothing is known about the case.
-    covering = [entry for entry in entries if finding.status in (Status.FAIL, Status.PASS) and entry.covers(finding)]
-    if covering:
+    if covering and finding.status in (Status.FAIL, Status.PASS):
         entry = max(covering, key=lambda entry: entry.expires or date.max)
         expired = entry.expires is not None and entry.expires < today
         state = "passing" if finding.status is Status.PASS else "expired" if expired else "failing"

@@ -125,7 +125,7 @@ def _accuracy(digest: Digest) -> Iterator[_Section]:
     for heading, kinds in (
         (digest.failures_are, [Kind.FAILED]),
         ("Could not be checked", [Kind.ERROR]),
-        ("Warnings", [Kind.INCONCLUSIVE, Kind.CREEPING, Kind.STALE, Kind.REMOVED]),
+        ("Warnings", [Kind.INCONCLUSIVE, Kind.CREEPING, Kind.STALE, Kind.EXPIRED, Kind.REMOVED]),
         ("Inherited failures", [Kind.INHERITED]),
         ("Known failures", [Kind.KNOWN]),
         ("Fixed", [Kind.FIXED]),
@@ -134,9 +134,9 @@ def _accuracy(digest: Digest) -> Iterator[_Section]:
             yield _folded(f"{heading} ({len(found):,})", found, kinds[0])
         else:
             yield _Section(f"#### {heading}\n\n", found, rank=kinds[0].rank)
-    # A test has passed when the gravest of its checks has. Its speed has no say in that.
+    # Whether a test has passed does not depend on its speed.
     gravest: dict[tuple[str, str], Entry] = {}
-    for entry in digest.entries:
+    for entry in sorted(digest.entries, key=lambda entry: entry.precedence):
         if entry.finding.check != "speed":
             gravest.setdefault((entry.platform, entry.test), entry)
     for kind in (Kind.PASSED, Kind.SKIPPED):
@@ -148,7 +148,7 @@ def _line(digest: Digest, entry: Entry, replay: bool = False) -> str:
     finding, kind = entry.finding, entry.kind
     name, sentence = _text(digest.title(entry), _NAME), _text(entry.sentence, _SENTENCE)
     backend = _text(finding.variant.get("backend", "it"), _NAME)
-    if kind is Kind.PASSED:
+    if kind is Kind.PASSED and finding.check in _TOLERANCE:
         return f"✅ {name}: PASSED: {backend} meets tolerance\n\n"
     if kind is Kind.FAILED and finding.check in _TOLERANCE:
         line = f"🔴{name}: FAILED: {backend} is not within tolerance - {sentence}"

@@ -2,19 +2,18 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
 from typing import Any
 
-from opassay.data.findings import Finding, Status, blocks, exit_code, identity, known_state
-from opassay.data.run_file import Run
+from opassay.data.findings import Finding, Status, blocks, exit_code, explained, identity, known_state
+from opassay.data.run_file import Run, aborted
+from opassay.data.speed import Verdict
+from opassay.report.platforms import names_of
 from opassay.report.rates import Rates, rates_of
-from opassay.report.text import counted, number
-
-# As Docker and Jenkins name them.
-_ARCHITECTURES = {"x86_64": "amd64", "AMD64": "amd64", "aarch64": "arm64"}
+from opassay.report.text import counted, number, numbered
 
 
 class Level(Enum):
@@ -39,6 +38,7 @@ class Kind(Enum):
     FASTER = "faster", "🔆", Level.CHECK
     CREEPING = "creeping", "⚠️", Level.CHECK
     STALE = "known but passing", "⚠️", Level.CHECK
+    EXPIRED = "known but expired", "⚠️", Level.CHECK
     REMOVED = "removed", "⚠️", Level.CHECK
     INHERITED = "inherited", "🔶", Level.OK
     KNOWN = "known", "🔶", Level.OK
@@ -65,6 +65,11 @@ class Entry:
     @property
     def test(self) -> str:
         return " ".join([self.finding.case, *self.finding.variant.values()])
+
+    @property
+    def precedence(self) -> tuple[int, bool]:
+        """The lowest speaks for its test: the gravest, or else its accuracy, even where that was skipped."""
+        return min(self.kind.rank, Kind.PASSED.rank), self.finding.check != "accuracy"
 
     @property
     def sentence(self) -> str:
@@ -150,8 +155,8 @@ class Digest:
 
 def digest(runs: Sequence[Run], link: str | None = None) -> Digest:
     """`runs` are one for each platform."""
-    names = _names([run.environment for run in runs])
-    return Digest([Platform(n, run.environment, _entries(run, n)) for n, run in zip(names, runs, strict=True)], link)
+    named = zip(names_of(runs), runs, strict=True)
+    return Digest([Platform(name, run.environment, _entries(run, name)) for name, run in named], link)
 
 
 def varied(entries: Sequence[Entry]) -> list[Entry]:
@@ -164,56 +169,39 @@ def varied(entries: Sequence[Entry]) -> list[Entry]:
     return sorted(entries, key=turns.__getitem__)
 
 
-def system_of(environment: dict[str, Any]) -> str:
-    """Such as "Linux amd64"."""
-    words = str(environment.get("platform") or "unknown platform").split()
-    return " ".join(_ARCHITECTURES.get(word, word) for word in words)
-
-
-def _names(environments: list[dict[str, Any]]) -> list[str]:
-    names = []
-    for environment in environments:
-        device = environment.get("gpu") or environment.get("device") or "cpu"
-        names.append(system_of(environment) + ("" if device == "cpu" else f" {device}"))
-    pairs = zip(names, environments, strict=True)
-    return list(numbered([f"{n} {e['processor']}" if names.count(n) > 1 and "processor" in e else n for n, e in pairs]))
-
-
-def numbered(names: Sequence[str], separator: str = " ") -> Iterator[str]:
-    """The same names, with a number after each that would repeat."""
-    seen: Counter[str] = Counter()
-    for name in names:
-        while name in seen:
-            seen[name] += 1
-            name = f"{name}{separator}{seen[name]}"
-        seen[name] = 1
-        yield name
-
-
 def _entries(run: Run, platform: str) -> list[Entry]:
     findings = [*run.findings, *_gaps(run)]
     keys = list(map(identity, findings))
     hashes = [f"f-{hashlib.sha256(ascii((platform, key)).encode()).hexdigest()[:10]}" for key in keys]
     failed = {key for key, f in zip(keys, findings, strict=True) if f.status is Status.FAIL and f.check != "triage"}
-    broken = {key[:2] for key, finding in zip(keys, findings, strict=True) if blocks(finding)}
+    broken = {key[:2] for key, f in zip(keys, findings, strict=True) if blocks(f) and f.check != "triage"}
     own, triage = [], dict[object, list[Entry]]()
-    for finding, key, anchor in zip(findings, keys, numbered(hashes, "-"), strict=True):
-        rates = rates_of(finding, compared="baseline_commit" in run.environment, broken=key[:2] in broken)
+    for stored, key, anchor in zip(findings, keys, numbered(hashes, "-"), strict=True):
+        rates = rates_of(stored, compared="baseline_commit" in run.environment, broken=key[:2] in broken)
+        finding = _settled(stored, rates)
         entry = finding, platform, anchor, _kind(finding, rates), rates
-        explained = *key[:2], str(finding.evidence.get("explains", "accuracy"))
-        if finding.check == "triage" and explained in failed:  # One failure, counted once.
-            triage.setdefault(explained, []).append(Entry(*entry))
+        if finding.check == "triage" and explained(finding) in failed:  # One failure, counted once.
+            triage.setdefault(explained(finding), []).append(Entry(*entry))
         else:
             own.append((key, entry))
     return [Entry(*entry, tuple(triage.pop(key, ())) if entry[0].status is Status.FAIL else ()) for key, entry in own]
 
 
+def _settled(finding: Finding, rates: Rates | None) -> Finding:
+    """A pass that its own rates belie is no pass in any format."""
+    if finding.status is not Status.PASS or not rates or not rates.verdict:
+        return finding
+    if rates.verdict == "missing":
+        return finding if rates.new > 0 else replace(finding, status=Status.SKIP)
+    return replace(finding, status=Verdict(rates.verdict).status)
+
+
 def _gaps(run: Run) -> list[Finding]:
     """A run that stopped early, or checked nothing, must not look like one in which nothing failed."""
-    statuses = {finding.status for finding in run.findings}
-    if (reason := run.environment.get("aborted")) and Status.ERROR not in statuses:
-        return [Finding("run", {}, "run", Status.ERROR, str(reason), {"fault": "aborted"})]
-    if statuses <= {Status.SKIP}:
+    said = any(finding.check == "run" and finding.status is Status.ERROR for finding in run.findings)
+    if (reason := run.environment.get("aborted")) and not said:
+        return [aborted(run, str(reason)).findings[-1]]
+    if all(finding.status is Status.SKIP for finding in run.findings):
         skipped = f": {counted(len(run.findings), 'check')} skipped" if run.findings else ""
         return [Finding("run", {}, "run", Status.ERROR, f"Nothing was checked{skipped}.")]
     return []
@@ -224,13 +212,14 @@ def _kind(finding: Finding, rates: Rates | None) -> Kind:
     verdict = rates.verdict if rates else None
     conditions = (
         (Kind.ERROR, status is Status.ERROR),
-        (Kind.KNOWN, status is Status.FAIL and known == "failing"),
+        (Kind.KNOWN, known == "failing"),
+        (Kind.EXPIRED, known == "expired" and change == "inherited"),
         (Kind.INHERITED, status is Status.FAIL and change == "inherited"),
         (Kind.SLOWER, verdict == "slower"),
         (Kind.FAILED, status is Status.FAIL),
         (Kind.MISSING, verdict == "missing"),
         (Kind.NOISY, rates and rates.within_noise),
-        (Kind.INCONCLUSIVE, status is Status.INCONCLUSIVE or verdict == "inconclusive"),
+        (Kind.INCONCLUSIVE, status is Status.INCONCLUSIVE),
         (Kind.REMOVED, change == "removed"),
         (Kind.SKIPPED, status is Status.SKIP),
         (Kind.FASTER, verdict == "faster"),

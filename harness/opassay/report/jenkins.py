@@ -4,7 +4,8 @@ from datetime import datetime
 from typing import Any
 
 from opassay.data.findings import blocks, explanation, subject
-from opassay.report.digest import Digest, Platform, system_of
+from opassay.report.digest import Digest, Platform
+from opassay.report.platforms import system_of
 from opassay.report.text import clip, fence, markdown, number, printable
 
 _TITLE = 24

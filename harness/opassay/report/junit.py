@@ -6,8 +6,8 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 from opassay.data.findings import Status, blocks, explanation, remarks
-from opassay.report.digest import Digest, Entry, Platform, numbered
-from opassay.report.text import clip, number, printable
+from opassay.report.digest import Digest, Entry, Platform
+from opassay.report.text import clip, number, numbered, printable
 
 # In characters. GitLab takes 30 MB a file, which leaves each of 10,000 failures about this much.
 _NAME, _MESSAGE, _TEXT = 200, 400, 2000

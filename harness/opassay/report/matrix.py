@@ -61,7 +61,7 @@ def matrix_of(groups: list[Group]) -> Matrix:
     rows = []
     for group in groups:
         cells: dict[Column, list[Entry]] = {column: [] for column in columns}
-        for entry in group.entries:
+        for entry in sorted(group.entries, key=lambda entry: entry.precedence):
             cells[_column(entry) if _column(entry) in cells else _OTHER].append(entry)
         rows.append((group, list(cells.values())))
     return Matrix(columns, rows)

@@ -42,6 +42,7 @@ _LOOKS = {
     Kind.FASTER: ("▲", *_NEWS),
     Kind.CREEPING: ("↑", *_DOUBT),
     Kind.STALE: ("✓", *_DOUBT),
+    Kind.EXPIRED: ("✕", *_DOUBT),
     Kind.REMOVED: ("∅", *_DOUBT),
     Kind.INHERITED: ("✕", *_ASIDE),
     Kind.KNOWN: ("✕", *_ASIDE),

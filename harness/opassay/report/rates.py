@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from opassay.data.findings import Finding
-from opassay.data.speed import THRESHOLD, Verdict, positive, verdict_of
+from opassay.data.speed import Verdict, positive, threshold_of, verdict_of
 from opassay.report.text import number
 
 # Runs that were timed apart leave up to 20% in doubt. With more than this, a small difference says nothing.
@@ -69,8 +69,9 @@ def rates_of(finding: Finding, compared: bool, broken: bool) -> Rates | None:
     batch = positive(evidence.get("batch")) or 1.0
     new = positive(evidence.get("rate")) or batch / (positive(evidence.get("seconds")) or math.nan)
     old = batch / (positive(evidence.get("baseline_seconds")) or math.nan)
-    threshold = own if (own := positive(evidence.get("threshold"))) and own < 1 else THRESHOLD
-    if math.isnan(new) and math.isnan(old) and not (compared and broken):
+    threshold = threshold_of(evidence)
+    expected = broken or bool(evidence.keys() & {"rate", "seconds"})
+    if math.isnan(new) and math.isnan(old) and not (compared and expected):
         return None
     if math.isnan(new) or math.isnan(old):
         compared = compared or not math.isnan(old) or evidence.get("change") == "added"

@@ -10,6 +10,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 from rich.text import Text
 
 from opassay.data.findings import Finding, Status, excused, explanation, known_state, remarks, subject
+from opassay.report.text import printable
 
 _LOOKS = {
     Status.PASS: ("PASS", "green"),
@@ -31,7 +32,7 @@ _LOG_INTERVAL = 10.0
 
 def _plain(text: str) -> Text:
     """Names come from users' files, so they are never markup, and never control characters."""
-    return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in text))
+    return Text(printable(text))
 
 
 def _excuse(finding: Finding) -> str:

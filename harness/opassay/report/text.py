@@ -2,6 +2,8 @@
 
 import math
 import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
 # Control characters, marks that reorder a line, and code points that UTF-8 or XML cannot hold.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff\ufffe\uffff]")
@@ -49,3 +51,14 @@ def number(value: object) -> float:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def numbered(names: Sequence[str], separator: str = " ") -> Iterator[str]:
+    """The same names, with a number after each that would repeat."""
+    seen: Counter[str] = Counter()
+    for name in names:
+        while name in seen:
+            seen[name] += 1
+            name = f"{name}{separator}{seen[name]}"
+        seen[name] = 1
+        yield name
