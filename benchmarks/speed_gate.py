@@ -1,6 +1,6 @@
 """How often `oa.compare_speed` cries wolf and how often it misses one, beside pytest-benchmark on the same work.
 
-python -m benchmarks.speed_gate [--count N]. The default count takes about 10 minutes, and needs a quiet machine.
+python -m benchmarks.speed_gate [--count N]. The default count takes 8 to 13 minutes, and needs a quiet machine.
 """
 
 import argparse
@@ -23,7 +23,10 @@ from opassay.data.pytest_benchmark import read_results
 
 COUNT = 200
 # Each of the peer's comparisons takes two runs of pytest, so it gets a share of the count, and a limit in seconds.
-PEER_SHARE, PEER_SECONDS = 0.15, 110
+PEER_SHARE, PEER_SECONDS = 0.15, 90
+# Showing "same" on a busy machine can take the 10 s that a comparison has. A row that would overrun these seconds
+# gives its later comparisons less, so that the count is always reached. The rows with a target for time are not cut.
+ROW_SECONDS = {0: 220, 1: 40}
 # 20 steps take 1 ms, so that 21 are truly 5% more work and 22 are 10% more.
 STEPS = 20
 WORK = """
@@ -77,11 +80,13 @@ def calibrated():
     return scope["work"], rows
 
 
-def ours(work, rows, extra, count):
+def ours(work, rows, extra, count, allowed):
     verdicts, seconds = Counter(), []
-    for _ in range(count):
+    for left in range(count, 0, -1):
+        limit = allowed and min(10, max(0.5, 3 * (allowed - sum(seconds)) / left))
         started = time.perf_counter()
-        verdicts[str(oa.compare_speed(work(STEPS, rows), work(STEPS + extra, rows)).verdict)] += 1
+        speed = oa.compare_speed(work(STEPS, rows), work(STEPS + extra, rows), max_seconds=limit)
+        verdicts[str(speed.verdict)] += 1
         seconds.append(time.perf_counter() - started)
     return verdicts, statistics.median(seconds)
 
@@ -118,7 +123,7 @@ def rows_of(condition, work, rows, count):
     peer = theirs(rows, max(1, round(count * PEER_SHARE))) if find_spec("pytest_benchmark") else {}
     idle = condition == "idle"
     for extra, trials, least in ((0, count, None), (2, count // 2, 0.98), (1, count // (2 if idle else 5), 0.8 * idle)):
-        verdicts, seconds = ours(work, rows, extra, trials := max(1, trials))
+        verdicts, seconds = ours(work, rows, extra, trials := max(1, trials), None if least else ROW_SECONDS[extra])
         tally = ", ".join(f"{number} {verdict}" for verdict, number in verdicts.most_common())
         if extra:
             what = f"A true {extra / STEPS:.0%} slowdown, {condition}"

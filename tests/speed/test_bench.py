@@ -175,6 +175,8 @@ def test_pytest_benchmark_shows_the_cases(here, pytester, monkeypatch):
     options = ["-p", "opassay.plugin", "-k", "not cached", "--benchmark-max-time=0.001"]
     result = pytester.runpytest_inprocess(*options, "--benchmark-only", "--benchmark-json=out.json")
     result.assert_outcomes(passed=2, failed=1)
+    pytester.makepyprojecttoml('[[tool.opassay.known-failures]]\ncase = "double"\ncheck = "accuracy"\nreason = "tails"')
+    pytester.runpytest_inprocess(*options, "--benchmark-only", "-k", "wrong").assert_outcomes(xfailed=1)
     result.stdout.fnmatch_lines(["*benchmark 'double'*", "double-quick-fp32-speed*"])
     assert len(json.loads((pytester.path / "out.json").read_text())["benchmarks"]) == 2
     quick = read_results(pytester.path / "out.json").findings[0]
@@ -209,7 +211,7 @@ def test_a_baseline_in_real_processes(tmp_path):
     head += case.format("slowed", "slow") + case.format("steady", "level")
     files = {"src/mine/__init__.py": "", "src/mine/slowed.py": kernel(1e-3), "src/mine/steady.py": kernel(1e-3)}
     commit(root, files | {"cases/a.py": head + case.format("steady", "gone")})
-    write(root, {"src/mine/slowed.py": kernel(1.5e-3), "cases/a.py": head + case.format("steady", "come")})
+    write(root, {"src/mine/slowed.py": kernel(2e-3), "cases/a.py": head + case.format("steady", "come")})
     before = git(root, "status", "--porcelain")
     command = [sys.executable, "-m", "opassay", "bench", "cases", "--baseline", "HEAD", "--out", tmp_path]
     search = os.pathsep.join([str(root / "src"), *map(os.path.abspath, sys.path)])
@@ -218,6 +220,6 @@ def test_a_baseline_in_real_processes(tmp_path):
     found = {f.case: f.evidence for f in read_run(tmp_path).findings}
     outcomes = {name: evidence.get("verdict") or evidence["change"] for name, evidence in found.items()}
     assert outcomes == {"slow": "slower", "level": "same", "gone": "removed", "come": "added"}
-    assert found["slow"]["ratios"] == pytest.approx([1.5, 1.5])
+    assert found["slow"]["ratios"] == pytest.approx([2.0, 2.0])
     assert found["slow"]["baseline_commit"] == git(root, "rev-parse", "HEAD")
     assert git(root, "status", "--porcelain") == before

@@ -1,6 +1,7 @@
 import json
 import math
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -89,6 +90,27 @@ def test_an_interleaved_verdict_stands_unless_another_baseline_shows_more():
 def test_a_crash_while_timing_is_new_only_once():
     crash = Finding("k", {}, "speed", Status.FAIL, "Crashed.")
     assert [compared([old], [crash])[0].evidence["change"] for old in (timing(1.0), crash)] == ["new", "inherited"]
+
+
+@pytest.mark.parametrize(
+    ("rate", "more", "verdict"),
+    [(102, {}, "same"), (104, {}, "faster"), (96, {}, "slower"), (96, {"rounds": 1}, "inconclusive")],
+)
+def test_a_bare_figure_is_taken_at_its_word_and_one_round_is_not(rate, more, verdict):
+    old, new = (Finding("k", {}, "speed", Status.PASS, "", {"rate": x, **more}) for x in (100, rate))
+    assert compared([old], [new])[0].evidence["verdict"] == verdict
+
+
+def test_a_check_that_is_now_skipped_is_removed_unless_it_waits_for_a_failure():
+    stable, skipped = (replace(accuracy("k", status), check="stability") for status in ("pass", "skip"))
+    assert compared([stable], [skipped])[0].evidence["change"] == "removed"
+    assert "change" not in compared([stable], [skipped, accuracy("k", "fail")])[0].evidence
+
+
+@pytest.mark.parametrize(("before", "code"), [("fail", 0), ("pass", 1)])
+def test_triage_is_inherited_with_its_failure(before, code):
+    new = [accuracy("k", "fail"), replace(accuracy("k", "fail", explains="accuracy"), check="triage")]
+    assert exit_code(compared([accuracy("k", before)], new), False) == code
 
 
 def test_only_new_failures_fail(cli, tmp_path):

@@ -1,5 +1,6 @@
 """What `opassay bench` decides, with scripted sides on a simulated machine."""
 
+import os
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from opassay.engine.old_tree import OldTree
 from opassay.engine.settings import Settings
 from opassay.engine.timed import Entry, Prepared
 from opassay.runners.child import Breakdown
-from opassay.runners.timers import Timer
+from opassay.runners.timers import Timer, move_to
 from tests.speed.machine import Machine
 
 FIGURES = {"gb_per_s": 1.0, "roofline_share": 0.5, "peak_memory": 0}
@@ -28,6 +29,7 @@ class Side:
 
     def __init__(self, times=(1,), right=True, inputs="fp32[4]", breaks=None, impossible=None, old_code=True):
         self.times, self.right, self.breaks, self.restarts = times, right, breaks, 0
+        self.core, self.cores = None, set()
         self.answers = {"prepare": Prepared(2.0, inputs), "efficiency": (FIGURES, impossible), "against_rival": None}
         self.answers["opassay.engine.old_imports:uses_old_code"] = old_code
 
@@ -43,6 +45,7 @@ class Side:
         return Finding(entry.item.case, {}, "accuracy", Status.PASS if self.right else Status.FAIL, "Said.")
 
     def visit(self, calls, samples):
+        self.cores.add(self.core)
         seconds = self.times[min(self.restarts, len(self.times) - 1)] / 1000
         return Timer(self.machine.work(seconds), now=self.machine.now).visit(calls, samples)
 
@@ -88,6 +91,21 @@ def test_the_risk_is_shared_among_the_cases(gate, monkeypatch):
     monkeypatch.setattr(bench_job, "race", lambda a, b, rules: risks.append(rules.risk) or race(a, b, rules))
     gate(Side(), Side(), "abcd", "abcd")
     assert sum(risks) == pytest.approx(0.01)
+
+
+def test_both_sides_take_their_turns_on_one_core(gate, monkeypatch):
+    monkeypatch.setattr(bench_job, "current_core", lambda: 5)
+    gate(old := Side(), new := Side())
+    assert old.cores == new.cores == {5}
+
+
+def test_a_thread_is_moved_and_then_set_free(monkeypatch):
+    masks = []
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 5}, raising=False)
+    monkeypatch.setattr(os, "sched_setaffinity", lambda pid, mask: masks.append(mask), raising=False)
+    for core in (None, 9, 5):
+        move_to(core)
+    assert masks == [{5}, {0, 5}]
 
 
 def test_a_case_has_its_own_threshold(gate):

@@ -1,7 +1,7 @@
 """Steps and slow drift in a series of times.
 
-Steps are found by seeded binary segmentation (Kovács, Li, Bühlmann and Munk, 2023): every split of a fixed family of
-windows is scored at once, so a regression that was mended a week later shows as well as one that stayed.
+Steps are found by seeded binary segmentation: every split of a fixed family of windows is scored at once, so
+a regression that was mended a week later shows as well as one that stayed.
 """
 
 import math

@@ -31,18 +31,35 @@ def compare_runs(old: Run, new: Run, threshold: float = THRESHOLD, noise: float 
     commit = str(old.environment.get("commit", "unknown"))
     unlike = differences(old.environment, new.environment)
     speeds = _Speeds(commit, unlike, threshold, noise, noise_across(usable), RISK / max(1, len(usable)))
+    failing = {identity(finding)[:2] for finding in new.findings if finding.status in (Status.FAIL, Status.ERROR)}
     findings = []
     for was, now in pairs:
         if now.check == "speed":
             findings.append(speeds.judged(was, now))
+        elif now.status is Status.SKIP and was and was.status in (Status.PASS, Status.FAIL):
+            lost = identity(now)[:2] not in failing  # A check that waits for a failed one has not gone.
+            findings.append(replace(now, evidence=now.evidence | {"change": "removed"}) if lost else now)
         else:
             findings.append(now if now.check in ("triage", "run") else changed(was, now))
+    findings = _with_triage_inherited(findings)
     present = set(map(identity, new.findings))
     # An error may stand for a whole aborted run, and a skip was not there to lose.
     findings += [
         removed(f) for key, f in before.items() if key not in present and f.status not in (Status.ERROR, Status.SKIP)
     ]
     return Run(new.environment | {"baseline_commit": commit}, findings)
+
+
+def _with_triage_inherited(findings: list[Finding]) -> list[Finding]:
+    """Triage shares the fate of the failure that it explains."""
+    inherited = {identity(f) for f in findings if f.check != "triage" and f.evidence.get("change") == "inherited"}
+
+    def marked(finding: Finding) -> Finding:
+        explained = identity(replace(finding, check=str(finding.evidence.get("explains", "accuracy"))))
+        evidence = {key: value for key, value in finding.evidence.items() if key != "change"}
+        return replace(finding, evidence=evidence | ({"change": "inherited"} if explained in inherited else {}))
+
+    return [marked(finding) if finding.check == "triage" else finding for finding in findings]
 
 
 def changed(was: Finding | None, now: Finding) -> Finding:
@@ -98,7 +115,13 @@ class _Speeds:
         evidence |= {"baseline_seconds": old.median, "baseline_commit": self.commit}
         if new is None or now.status in (Status.ERROR, Status.SKIP):
             return replace(now, evidence=evidence | ({"change": "new"} if now.status is Status.FAIL else {}))
-        speed = compare_timings(old, new, threshold_of(now.evidence, self.threshold), self._noise(was, now), self.risk)
+        speed = compare_timings(
+            old,
+            new,
+            threshold_of(now.evidence, self.threshold),
+            self._noise(was, now, old.stated and new.stated),
+            self.risk,
+        )
         if remark := self._unlike(was, now):
             speed = replace(speed, verdict=Verdict.INCONCLUSIVE, interval=(0.0, math.inf), remark=remark)
         label = "the old run" if self.commit == "unknown" else self.commit[:6]
@@ -114,8 +137,10 @@ class _Speeds:
         before, after = was.evidence.get("inputs"), now.evidence.get("inputs")
         return f"its inputs were {before}, and are {after}" if before and after and before != after else None
 
-    def _noise(self, was: Finding, now: Finding) -> float:
+    def _noise(self, was: Finding, now: Finding, stated: bool) -> float:
         if self.noise is not None:
             return self.noise
         recorded = [x for x in (noise_in_history(was.evidence), noise_in_history(now.evidence)) if x is not None]
+        if stated and not recorded:
+            return self.noise_seen
         return max(*recorded or [NOISE], self.noise_seen, _LEAST_NOISE)

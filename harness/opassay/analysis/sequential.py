@@ -3,7 +3,7 @@
 An ordinary interval that is watched until it says something will say it by chance. This one holds at all sample sizes
 at once. At the true median, each sample is above or below as a fair coin is. The likelihood of a coin of unknown bias
 over that of the fair one is then a martingale, and by Ville's inequality it reaches 1/risk with a chance of at most
-risk, however long it is watched (Robbins, 1970). Nothing is assumed about the shape of the noise.
+risk, however long it is watched. Nothing is assumed about the shape of the noise.
 """
 
 import math

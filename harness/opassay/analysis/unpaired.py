@@ -30,6 +30,8 @@ class Timing:
     error: float
     """The standard error of the quartile's logarithm."""
     samples: Sequence[float]
+    stated: bool
+    """A figure with no scatter at all was written down, and not read from a clock."""
 
 
 def timing_of(evidence: Mapping[str, Any]) -> Timing | None:
@@ -45,7 +47,8 @@ def timing_of(evidence: Mapping[str, Any]) -> Timing | None:
         fastest, quartile, count = min(samples), statistics.quantiles(samples, method="inclusive")[0], len(samples)
     # A quarter of the samples lie on either side of the quartile, which gives their density there.
     gap = min(abs(math.log(quartile / fastest)), abs(math.log(median / quartile)))
-    return Timing(median, fastest, quartile, 4 * gap * math.sqrt(0.25 * 0.75 / count), samples)
+    stated = len(set(samples or (fastest, median))) == 1 and len(samples) != 1 and evidence.get("rounds") != 1
+    return Timing(median, fastest, quartile, 4 * gap * math.sqrt(0.25 * 0.75 / count), samples, stated)
 
 
 def noise_across(pairs: Sequence[tuple[Timing, Timing]]) -> float:

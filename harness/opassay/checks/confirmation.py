@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from opassay.data.speed import Speed, Verdict
 
-# Layout alone has been seen to move a time by a tenth, and by more in rare cases (Mytkowicz and others, 2009).
-_BEYOND_LUCK = 1.25
+# The worst luck that two processes with the same code have shown was a factor of 1.6, from one slow core.
+_BEYOND_LUCK = 1.8
 # One more than is ever needed to agree, so that a single noisy minute does not lose a regression.
 MOST_REPEATS = 3
 

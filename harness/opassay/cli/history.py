@@ -88,7 +88,7 @@ def show(folder: Path, expression: str, threshold: float | None, strict: bool) -
                     terminal.say(f"On {(machine := series.key[0]) or 'an unknown machine'}:")
                 terminal.say(line)
         runs = len(frame[["time", "commit", "machine"]].drop_duplicates())
-        terminal.say(f"{runs:,} runs; {changed:,} of {len(chosen):,} series changed, and {slower:,} ended slower.")
+        terminal.say(f"{_runs(runs)}; {changed:,} of {len(chosen):,} series changed, and {slower:,} ended slower.")
     click.get_current_context().exit(int(strict and slower > 0))
 
 
@@ -105,13 +105,17 @@ def _lines(series: "Series", changes: "Changes") -> Iterator[str]:
         passed = f"; it last passed at {series.commits[since - 1][:12]}" if since else ""
         yield f"{name}  fails since {series.commits[since][:12]}{passed}"
     if series.key[-1] == "speed":
-        yield f"{name}  {_sparkline(values)}  {duration(values[-1])} in the last of {len(values):,} runs"
+        yield f"{name}  {_sparkline(values)}  {duration(values[-1])} in the last of {_runs(len(values))}"
     for step in changes.steps:
         after, by = series.range_of(step)
         likely = f"most likely {series.commits[step.index][:12]} of {str(series.times[step.index])[:10]}"
         yield f"      step: {_change(step.ratio)} in {after[:12]}..{by[:12]}, {likely}"
     if changes.drift:
         yield f"      drift: {_change(changes.drift)}, little by little"
+
+
+def _runs(count: int) -> str:
+    return f"{count:,} run{'s' * (count != 1)}"
 
 
 def _change(ratio: float) -> str:

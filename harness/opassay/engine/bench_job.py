@@ -16,6 +16,7 @@ from opassay.engine.bench_side import Trouble
 from opassay.engine.settings import Settings
 from opassay.engine.speed_findings import noted, timed, untimed, with_baseline, with_rival
 from opassay.engine.timed import Entry, ModelItem, Prepared
+from opassay.runners.timers import current_core
 
 # Nothing turns on the race with a reference, so it gets less time than a gate: this, or 100 calls.
 _RIVAL_SECONDS, _RIVAL_CALLS = 2.0, 100
@@ -91,6 +92,7 @@ class Bench:
     def _alone(self, entry: Entry) -> Finding:
         """Its own time is taken apart from its rival's, so that a slow one does not cool its caches."""
         side, rules = self.setup.new, self._rules(entry)
+        side.core = None
         try:
             prepared = side.ask("prepare", entry.item, self.settings)
             finding = self._timed(entry, prepared, time_alone(side, rules))
@@ -114,6 +116,7 @@ class Bench:
             prepared = new.ask("prepare", entry.item, self.settings)
             if baseline.tree and before.inputs != prepared.inputs:
                 return self._unraced(entry, baseline, f"Its inputs were {before.inputs}, and are {prepared.inputs}.")
+            old.core = new.core = current_core()
             pair.races.append(race(old, new, self._rules(entry)))
             if not (speed := settled(pair.races)):
                 return None

@@ -32,6 +32,9 @@ class Trouble(Exception):
 
 
 class Side:
+    core: int | None = None
+    """Where each of its turns begins."""
+
     def __init__(self, settings: Settings, tree: OldTree | None = None, more: Mapping[str, str] | None = None) -> None:
         self._settings = settings
         defaults = _SHORT_SPIN | ({"TRITON_INTERPRET": "1"} if settings.device == "cpu" else {})
@@ -71,7 +74,7 @@ class Side:
         return finding
 
     def visit(self, calls: int, samples: int) -> Sequence[float]:
-        return list(self.ask("visit", calls, samples))
+        return list(self.ask("visit", calls, samples, self.core))
 
     def use_graph(self, wanted: bool) -> bool:
         return bool(self.ask("use_graph", wanted))

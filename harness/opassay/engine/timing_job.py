@@ -26,7 +26,7 @@ from opassay.engine.settings import Settings
 from opassay.engine.timed import Entry, ModelItem, Prepared
 from opassay.engine.workloads import Workload, case_of, protos_of, provider_for, workload_of
 from opassay.runners.backends import Backend, NotInstalled
-from opassay.runners.timers import keep_freed_memory
+from opassay.runners.timers import keep_freed_memory, move_to
 
 _held: list[tuple[Workload, tempfile.TemporaryDirectory[str]]] = []
 _backend, _lacking = cache(Backend), cache(require_gpu)
@@ -73,7 +73,8 @@ def prepare(item: Item | ModelItem, settings: Settings) -> Prepared:
     return workload.prepared
 
 
-def visit(calls: int, samples: int) -> list[float]:
+def visit(calls: int, samples: int, core: int | None) -> list[float]:
+    move_to(core)
     return list(_held[0][0].timer.visit(calls, samples))
 
 

@@ -1,6 +1,7 @@
 """Times a callable on the host. It imports no torch, and waits for a GPU if this process is using one."""
 
 import ctypes
+import os
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -69,6 +70,20 @@ def first_call(function: Call, now: Clock = time.perf_counter) -> tuple[float, A
 def _waiter() -> Call:
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     return cuda.synchronize if cuda and cuda.is_initialized() else lambda: None
+
+
+def current_core() -> int | None:
+    return int(psutil.Process().cpu_num()) if hasattr(os, "sched_setaffinity") else None
+
+
+def move_to(core: int | None) -> None:
+    """Two processes tend to keep to a core each, and one core may be slower for minutes, as when its twin is busy.
+
+    The thread is moved and then set free again, so that threads which it starts can use every core.
+    """
+    if core is not None and core in (allowed := os.sched_getaffinity(0)):
+        os.sched_setaffinity(0, {core})
+        os.sched_setaffinity(0, allowed)
 
 
 def keep_freed_memory() -> None:
