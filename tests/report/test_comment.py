@@ -6,7 +6,6 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from opassay.analysis.comparison import compare_runs
 from opassay.report.text import markdown, printable
 from tests.report.runs import HOSTILE, OLD_COMMIT, finding, hostile_run, run, timed
 
@@ -35,9 +34,15 @@ def closing(comment):
     ],
 )
 def test_marks_and_closing_lines(report, new, row, line):
-    old, now = run(timed("t", 100, None), finding()), run(*[timed("t", new, None)] if new else [], finding())
-    for each in (run(timed("t", new)), compare_runs(old, now, noise=0.0)):
-        comment = report("markdown", each)
+    def side(rate, **evidence):
+        return run(*[timed("t", rate, None, **evidence)] if rate else [], finding())
+
+    for comment in (
+        report("markdown", run(timed("t", new), finding())),
+        report("markdown", side(new), baseline=[side(100)]),
+        report("markdown", side(new, samples=[1 / (new or 1)] * 9), baseline=[side(100, samples=[0.01] * 9)]),
+        report("markdown", side(new, rounds=1), baseline=[side(100, rounds=1)], options=["--noise", "0"]),
+    ):
         assert f"| t | 1 | {row} |" in comment and closing(comment) == line
 
 
@@ -63,6 +68,11 @@ def test_a_test_that_is_too_wrong_to_time_keeps_its_row(report):
     assert "| wrong | 1 | nan | nan | nan | ❌ |" in comment and "| needs_gpu" not in comment
 
 
+def test_a_rate_that_is_nan_on_both_sides_keeps_its_row(report):
+    both = run(finding("t", check="speed", variant={}, rate="nan"), finding())
+    assert "| t | 1 | nan | nan | nan | ❌ |" in report("markdown", both, baseline=[both])
+
+
 def test_without_a_baseline_no_rate_is_missing(report):
     comment = report("markdown", run(timed("t", 1234.5, None)))
     assert "| t | 1 | 1,234.50 |" in comment and closing(comment) == OK
@@ -73,8 +83,8 @@ def test_without_a_baseline_no_rate_is_missing(report):
     [(102, "EPYC", "✅", OK), (96, "EPYC", "⚠️", CHECK), (50, "EPYC", "🔴", STOP), (100, "Xeon", "⚠️", CHECK)],
 )
 def test_noise_between_stored_runs_is_never_red_and_never_unsaid(report, new, processor, mark, line):
-    now = run(timed("t", new, None), processor=processor)
-    comment = report("markdown", now, baseline=[run(timed("t", 100, None))])
+    now, old = (timed("t", rate, None, samples=[x / rate for x in (0.999, 1, 1.001)]) for rate in (new, 100))
+    comment = report("markdown", run(now, processor=processor), baseline=[run(old)])
     assert f"% | {mark} |" in comment and closing(comment) == line
     assert ("\n⚠️ " in comment) == (mark != "🔴")
 
@@ -95,6 +105,30 @@ def test_good_speed_does_not_excuse_a_check(report, status, line):
     assert closing(comment) == line and "PASSED" not in comment
 
 
+def test_only_a_test_whose_accuracy_passed_meets_tolerance(report):
+    findings = [finding("a", check="memory"), finding("a", "skip"), finding("b", check="structure")]
+    comment = report("markdown", run(*findings))
+    assert "a ort: SKIPPED" in comment and "b ort: PASSED: structure - " in comment and "tolerance" not in comment
+
+
+def test_an_expired_entry_is_not_hidden_by_the_baseline(report):
+    expired = run(finding(status="fail", known={"state": "expired", "reason": "Why.", "expires": "2020-01-01"}))
+    comment = report("markdown", expired, baseline=[expired])
+    assert closing(comment) == CHECK and "expired on 2020-01-01" in comment
+    assert "has expired" in report("html", expired, baseline=[expired]).partition("<nav")[0]
+
+
+def test_a_check_that_is_skipped_now_is_a_warning(report):
+    comment = report("markdown", run(finding("a"), finding("b", "skip")), baseline=[run(finding("a"), finding("b"))])
+    assert "b ort: REMOVED" in comment and closing(comment) == CHECK
+
+
+def test_what_is_slower_is_not_said_to_pass_now(report):
+    listed = run(timed("t", 50, None, known={"state": "passing", "reason": "Why."}))
+    comment = report("html", listed, baseline=[run(timed("t", 100, None))])
+    assert "slower" in comment and "passes now" not in comment
+
+
 def test_new_failures_stand_apart_from_inherited_ones(report):
     old = run(finding("a", "fail"), finding("b"), finding("c", "fail"))
     cause = finding("a", "fail", "Why.", "triage", explains="accuracy")
@@ -104,10 +138,24 @@ def test_new_failures_stand_apart_from_inherited_ones(report):
     assert closing(report("markdown", run(*old.findings, cause), baseline=[old])) == OK
 
 
-def test_a_failure_on_one_platform_excuses_none_on_another(report):
-    here, there = run(finding(status="fail")), run(finding(status="fail"), platform="Linux s390x")
+@pytest.mark.parametrize(
+    ("key", "values", "names"),
+    [
+        ("platform", ["Linux x86_64", "Linux s390x"], ["amd64", "s390x"]),
+        ("gpu", ["A100", "H100"], ["amd64 A100", "amd64 H100"]),
+        ("processor", ["EPYC", "Xeon"], ["amd64 EPYC", "amd64 Xeon"]),
+        ("versions", [{"torch": "2.11"}, {"torch": "2.13"}], ["amd64 torch 2.11", "amd64 torch 2.13"]),
+    ],
+)
+def test_a_failure_on_one_platform_excuses_none_on_another(report, key, values, names):
+    here, there = (run(finding(status="fail"), **{key: value}) for value in values)
     comment = report("markdown", here, there, baseline=[here])
-    assert "🔴bert ort on Linux s390x: FAILED" in comment and "🔶 bert ort on Linux amd64: INHERITED" in comment
+    assert f"on Linux {names[0]}: INHERITED" in comment and f"on Linux {names[1]}: FAILED" in comment
+
+
+def test_a_baseline_need_not_name_its_platform(report):
+    failure = finding(status="fail")
+    assert "INHERITED" in report("markdown", run(failure), baseline=[run(failure, platform=None, processor=None)])
 
 
 def test_what_passed_gives_way_first(report):
@@ -121,6 +169,7 @@ def test_what_passed_gives_way_first(report):
     assert shown + int(more.replace(",", "")) == 2000
 
 
+@pytest.mark.nightly
 def test_it_fits_whatever_fails(report):
     failures = [finding("<" * 999 + str(i), "fail", "@" * 999) for i in range(10)]
     runs = [run(*failures, timed("slow", 50), platform=f"Linux {'x' * 100}{i}") for i in range(40)]
