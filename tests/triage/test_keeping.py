@@ -108,6 +108,17 @@ def test_a_value_that_feeds_an_index(model, keep):
     assert finding.evidence["kept"] == ["p"]
 
 
+def test_a_size_that_is_computed_in_floats_stays_right_at_other_sizes(onnx_file, keep, backend, tmp_path):
+    text = """g (float[n] x) => (float[m] y) { s = Shape(x) f = Cast<to = 1>(s) h = Mul(f, half) e = Cast<to = 7>(h)
+        part = Slice(x, zero, e) y = Tanh(part) }"""
+    path = onnx_file(text, half=np.float32(0.5), zero=np.array([0]))
+    np.savez(tmp_path / "x.npz", x=X[0])
+    assert keep(path)[1].evidence["kept"] == ["f", "h", "e"]
+    longer = {"x": np.linspace(-1, 1, 9002, dtype=np.float32)}
+    found = graphs.check(tmp_path / "half.onnx", backend("torch"), longer, against=path, dtype="fp16")
+    assert [finding.status for finding in found] == ["pass", "pass"]
+
+
 def test_an_interrupt_leaves_the_best_model_so_far(model, keep, tmp_path, monkeypatch):
     def interrupted(*_):
         raise KeyboardInterrupt

@@ -11,7 +11,7 @@ from opassay.oracle.graph.narrowing import narrow_constant
 from opassay.oracle.graph.types import to_tensor
 from opassay.triage.sensitivity import sensitivities
 from opassay.triage.trace import Trace, magnitudes, relative_error
-from opassay.triage.wiring import Wiring
+from opassay.triage.wiring import Wiring, has_free_dimensions
 
 # A value that loses this many times the usual rounding error is subnormal, or flushed.
 _UNDERFLOW = 4.0
@@ -70,6 +70,27 @@ class Survey:
             elif self._lost.get(name, 0.0) > _UNDERFLOW * fmt.unit:
                 found.append(self._hazard(name, "underflow", self._too_small(name, self._lost[name])))
         return found
+
+    def by_size(self) -> list[Hazard]:
+        """Indices and sizes that are computed in floats from free dimensions. Other sizes may fall on a tie."""
+        wiring, values = self._wiring, self._traces[0].values
+        if not has_free_dimensions(self._traces[0].model):
+            return []
+
+        def sized(name: str) -> bool:
+            return name in self.ranges and name in wiring.static and name not in wiring.constant
+
+        def decides(i: int) -> bool:
+            whole = all(name in values and values[name].dtype.kind in "iu" for name in wiring.writes(i))
+            return (wiring.nodes[i].op_type == "Cast" and whole) or wiring.nodes[i].op_type in (
+                "Floor",
+                "Ceil",
+                "Round",
+            )
+
+        chain = wiring.above(wiring.read_by(filter(decides, wiring.live)), sized)
+        what = "makes an index or a size out of the inputs' sizes, and other sizes may fall on a tie"
+        return [self._hazard(name, "low_precision", what) for i in sorted(chain) for name in wiring.writes(i)]
 
     def by_sensitivity(self, tick: Callable[[], None]) -> tuple[list[Hazard], list[Hazard]]:
         """Those that feed a decision, and so have no gradient; and the others, the most harmful first."""

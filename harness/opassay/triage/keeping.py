@@ -4,7 +4,7 @@ Ranges and sensitivities propose a set, and faithful emulation of the converted 
 """
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -48,6 +48,14 @@ class _Cramped(Rounding):
         return results
 
 
+class _Wide(Rounding):
+    """Rounds only the constants, as onnxruntime does on a CPU. A tie that rounding happened to mend may then break."""
+
+    def apply(self, step: Step, operands: Sequence[Tensor]) -> list[Tensor]:
+        formats = [fmt and fmt.accumulator for fmt in step.formats]
+        return super().apply(replace(step, formats=formats), operands)
+
+
 def meets(
     model: Model, feeds: Feeds, truths: dict[str, Tensor], fmt: Format, target: float, rounding: Rounding
 ) -> bool:
@@ -83,21 +91,24 @@ class Keeper:
         """The target must hold with overflow `headroom` times nearer, and with `margin` times the loss of cosine."""
         strict = 1 - (1 - self._target) / margin
 
+        always = self.survey.by_size() if headroom > 1 else []
+
         def holds(nodes: Collection[int]) -> bool:
-            if good := self._holds(frozenset(nodes), headroom, strict):
-                self.kept = min(frozenset(nodes), self.kept, key=len)
+            if good := self._holds(nodes_of(always).union(nodes), headroom, strict):
+                self.kept = min(nodes_of(always).union(nodes), self.kept, key=len)
             return good
 
         def enough(hazards: Iterable[Hazard]) -> bool:
             return holds(nodes_of(hazards))
 
-        self.hazards = chosen = self.survey.by_range(headroom)
-        if self._holds(frozenset(), headroom, self._target):
-            self.kept, self.hazards = frozenset(), []
+        chosen = self.survey.by_range(headroom)
+        self.hazards = [*always, *chosen]
+        if self._holds(nodes_of(always), headroom, self._target):
+            self.kept = nodes_of(always)
             return
         if not enough(chosen):
             blind, ranked = self.survey.by_sensitivity(lambda: self._clock.tick("measuring sensitivities"))
-            self.hazards = [*chosen, *ranked, *blind]
+            self.hazards += [*ranked, *blind]
             chosen = [*chosen, *blind]
             low, high = -1, 0
             while not enough([*chosen, *ranked[:high]]) and high < len(ranked):
@@ -134,7 +145,8 @@ class Keeper:
             self._clock.tick(f"trying {len(nodes)} nodes in fp32")
             model = self.narrower.narrowed(set(self.wiring.names(nodes)))
             self._tried[key] = all(
-                meets(model, feeds, truths, self._format, target, _Cramped(headroom=headroom))
+                meets(model, feeds, truths, self._format, target, rounding)
+                for rounding in (_Cramped(headroom=headroom), _Wide())
                 for feeds, truths in self._cases
             )
         return self._tried[key]

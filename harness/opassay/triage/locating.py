@@ -7,6 +7,7 @@ from opassay.oracle.graph.interpreter import CannotRun
 from opassay.triage.prober import Probe, Prober
 from opassay.triage.search import failing_runs, reductions
 from opassay.triage.trace import Trace
+from opassay.triage.wiring import has_free_dimensions
 
 # The share of the error that fewer nodes must still cause. Of several equal faults, one causes about half.
 _SAME_FAULT = 0.25
@@ -44,7 +45,7 @@ class Locator:
             if (
                 not self.found
                 and not self._cutter.symbolic
-                and self._has_free_dimensions()
+                and has_free_dimensions(self._cutter.trace.model)
                 and not self._fails(rest, False)
             ):
                 self._cutter.symbolic = True
@@ -97,7 +98,3 @@ class Locator:
         except CannotRun:
             return 1.0
         return min(max(errors[name] for name in whole.cut.sources.values()), 1.0)
-
-    def _has_free_dimensions(self) -> bool:
-        specs = self._cutter.trace.model.inputs
-        return any(spec.shape is None or not all(isinstance(size, int) for size in spec.shape) for spec in specs)

@@ -85,3 +85,7 @@ def inlined(model: Model) -> Model:
         model = Model(model.path, onnx.inliner.inline_local_functions(model.proto, convert_version=True))
     name_nodes(model)
     return model
+
+
+def has_free_dimensions(model: Model) -> bool:
+    return any(spec.shape is None or not all(isinstance(size, int) for size in spec.shape) for spec in model.inputs)
