@@ -40,6 +40,7 @@ _TOLERANCE = Between(0, 1e30)
 )
 @click.option("--passes", metavar="A,B", help="Apply these passes, as fuse does, and find which of them is wrong.")
 @click.option("--min-cosine", type=Between(-1, 1), metavar="X", help="The precision target, as for check.")
+@click.option("--repeats", type=click.IntRange(0), metavar="N", help="Also run N times, and find what varies.")
 @click.option("--atol", type=_TOLERANCE, metavar="X", help="With --rtol, a fixed tolerance that the model fails.")
 @click.option("--rtol", type=_TOLERANCE, metavar="X", help="If honest rounding is the cause, the right pair is given.")
 @searching_options
@@ -127,7 +128,7 @@ class _Search:
             prepare_folder(self._out)
             chosen: dict[str, Any] = {key: options.get(key) for key in ("dtype", "provider", "min_cosine", "seed")}
             request = Request(case_name(path), model, iterations, replay, original, guessed=not options["inputs"])
-            request = replace(request, notes=notes, **chosen)
+            request = replace(request, notes=notes, repeats=options.get("repeats") or 0, **chosen)
             self._terminal.progress("starting torch", None)
             triage = self._triage(seconds or self._timeout, options)
             if passes is None and original is None:  # The passes take a second to import.

@@ -28,6 +28,10 @@ def concluded(failures: Sequence[Finding], found: Sequence[Finding]) -> list[Fin
         if ours := [answer for answer in answers if answer.evidence["explains"] in checks]:
             extra = {"explains": failure.check}
             filed += [replace(a, case=failure.case, variant=failure.variant, evidence=a.evidence | extra) for a in ours]
+        elif "rebuild" in failure.evidence:
+            message = f"Non-determinism in the build, which takes fresh processes and is not located: {failure.message}"
+            evidence = {"explains": failure.check, "cause": "nondeterminism", "nodes": [], "passes": []}
+            filed.append(replace(failure, check="triage", message=message, evidence=evidence))
         elif trouble := next((finding for finding in found if finding.status is Status.ERROR), None):
             filed += untriaged([failure], f"It cannot be run again. {trouble.message}", error=True)
         else:
