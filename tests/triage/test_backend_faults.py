@@ -103,10 +103,11 @@ def test_a_glitch(planted, chain, tmp_path):
     assert (finding.evidence["nodes"], finding.evidence["cause"]) == (["v7"], "nondeterminism")
 
 
-def test_a_crash(planted, chain, tmp_path):
-    (finding,) = triaging.triage(chain(4), planted(v3="crash"), tmp_path)
-    assert (finding.evidence["nodes"], finding.evidence["cause"]) == (["v3"], "crash")
-    assert "SIGSEGV" in finding.message
+def test_a_crash_and_the_wrong_result_behind_it(planted, chain, tmp_path):
+    crash, wrong = triaging.triage(chain(3), planted(v2="crash", v3="scaled"), tmp_path)
+    assert (crash.evidence["nodes"], crash.evidence["cause"]) == (["v2"], "crash")
+    assert "SIGSEGV" in crash.message
+    assert wrong.evidence["nodes"] == ["v3"]
 
 
 def test_sequences_branches_and_narrow_types_do_not_stop_a_cut(planted, onnx_file, tmp_path):

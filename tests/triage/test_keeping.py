@@ -101,6 +101,23 @@ def test_nothing_is_kept_without_need(model, keep, body):
     assert (result.exit_code, finding.evidence["kept"]) == (0, [])
 
 
+@pytest.mark.parametrize(
+    ("body", "text"),
+    [
+        (
+            """go = Constant<value = bool {1}>() n = If(go) <
+            then_branch = t () => (float[8, 16] p) { b = Mul(a, far) c = Mul(b, b) r = Sqrt(c) p = Div(r, far) },
+            else_branch = e () => (float[8, 16] q) { q = Neg(a) }>""",
+            "comes from 'c' in its body",
+        ),
+        ("f = Constant<value = float {-3.4e38}>() c = Mul(a, big) b = Add(c, f) n = Softmax(b)", "a mask's fill"),
+    ],
+)
+def test_the_reason_is_the_real_one(model, keep, body, text):
+    (first, *_) = keep(model(body))[1].evidence["reasons"]
+    assert text in first["reason"]
+
+
 def test_a_value_that_feeds_an_index(model, keep):
     body = "z = Mul(a, tiny) p = Add(z, ramp) i = Cast<to = 7>(p) two = Constant<value_int = 2>() odd = Mod(i, two) "
     result, finding = keep(model(f"{body} k = Cast<to = 1>(odd) n = Mul(a, k)"))

@@ -97,3 +97,17 @@ def test_the_guilty_one_of_our_passes(cli, onnx_file, tmp_path, monkeypatch):
         evidence = read_run(tmp_path / "out").findings[-1].evidence
         assert (evidence["nodes"], evidence["passes"]) == (["e"], ["squash"])
         assert evidence["workaround"].endswith("--passes sum,idle")
+
+
+def test_a_node_that_does_nothing_any_more(departures):
+    (finding,) = departures("b = Gemm(x, w, k) c = Softmax(b) d = MatMul(c, w) e = Identity(d) y = Add(e, x)")
+    assert finding.evidence["nodes"] == ["e"]
+
+
+def test_a_lost_input_and_a_departure_beside_it(backend, onnx_file, tmp_path):
+    head = "g (float[8, 8] x, float[8, 8] z) => (float[8, 8] y)"
+    original = onnx_file(f"{head} {{ a = Elu(x) b = Add(x, z) y = Add(a, b) }}", "original.onnx")
+    model = onnx_file(f"{head} {{ a = Selu(x) b = Add(x, x) y = Add(a, b) }}")
+    found = triaging.triage(model, backend("onnxruntime"), tmp_path, against=original)
+    assert sorted(finding.evidence["nodes"] for finding in found) == [["a"], ["b"]]
+    assert all(triaging.still_fails(tmp_path, finding) for finding in found)

@@ -74,7 +74,7 @@ class OnnxRuntime:
             "import onnxruntime\n\n"
             'print("onnxruntime", onnxruntime.__version__)\n'
             f"session = onnxruntime.InferenceSession(model, providers=[{(provider, _settings(provider))!r}])\n"
-            "return lambda: session.run(None, inputs)\n"
+            "return lambda: session.run(None, {x.name: inputs[x.name] for x in session.get_inputs()})\n"
         )
 
     def __init__(self, build: Build) -> None:

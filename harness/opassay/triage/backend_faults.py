@@ -10,7 +10,7 @@ from opassay.triage.cut_specimen import cause_in
 from opassay.triage.diagnosis import Diagnosis, Reproducers, add_profile, at_nodes
 from opassay.triage.locating import Locator
 from opassay.triage.optimisers import ask, cure_for, executed_as
-from opassay.triage.prober import Probe, Prober
+from opassay.triage.prober import BREAKDOWNS, Probe, Prober
 from opassay.triage.reproducer import ending_for, write_model, write_script
 
 # A backend that is wrong in more places is wrong throughout, and the rest would tell nothing new.
@@ -37,6 +37,7 @@ def triage_backend(
         located = prober.builds
         for probe, diagnosis in faults:
             diagnosis.evidence["search_builds"] = located
+            prober.breakdown = probe.fault if probe.fault in BREAKDOWNS else None
             _add_cure(prober, probe, diagnosis, locator)
             diagnosis.cause = cause_in(prober, probe)
     except STOPS as stop:

@@ -4,6 +4,7 @@ Values are matched by what they hold, since a rewrite may rename them, or keep a
 departure is proved by putting the original's value in its place, and seeing the values after it match again.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -23,7 +24,7 @@ from opassay.oracle.graph.interpreter import CannotRun
 from opassay.oracle.graph.types import FORMATS, to_tensor
 from opassay.triage.clock import Clock
 from opassay.triage.specimen import finite, rms
-from opassay.triage.trace import Trace, walk
+from opassay.triage.trace import Trace, relative_error, walk
 from opassay.triage.wiring import Wiring
 
 _LANES = 4
@@ -33,6 +34,8 @@ _RMS_SLACK, _PEAK_SLACK = 2.0, 3.0
 _GLANCE = 16
 # Each guess at a value's counterpart costs a run of the model.
 _GUESSES_EACH, _MOST_GUESSES = 3, 60
+# More than rounding could bring the outputs; and the relative error past which it is all the same.
+_NEARER, _FAR = 0.99, 10.0
 
 
 @dataclass(frozen=True)
@@ -79,35 +82,42 @@ class Comparer:
 
     def departures(self) -> Iterator[Departure]:
         pins: dict[str, str] = {}
-        matched = self._matched(pins)
+        matched, gap = self._matched(pins)
         while wrong := [name for name in self.before.outputs if name in self._noise and matched.get(name) != name]:
             self.suspects = sorted(self._unmatched_above(wrong, matched))
             # At the latest, it departs at an output.
             for value, counterpart in (*islice(self._guesses(matched), _MOST_GUESSES), (wrong[0], wrong[0])):
-                then = self._matched(pins | {value: counterpart})
-                if value == counterpart in wrong or set(then.values()) - {*matched.values(), counterpart}:
+                then, left = self._matched(pins | {value: counterpart})
+                mends = set(then.values()) - {*matched.values(), counterpart}
+                # Beside another departure nothing matches again, but the outputs come nearer.
+                if mends or (value == counterpart and (value in wrong or left < gap * _NEARER)):
                     break
             if value in pins or value not in self.after.maker:
                 break
             yield self._departure(value, counterpart, matched)
-            pins, matched = pins | {value: counterpart}, then
+            pins, matched, gap = pins | {value: counterpart}, then, left
         self.suspects = []
 
-    def _matched(self, pins: Mapping[str, str]) -> dict[str, str]:
-        found = {name: name for name in self.rewritten.feeds}
+    def _matched(self, pins: Mapping[str, str]) -> tuple[dict[str, str], float]:
+        """The values that are right when `pins` are, and how far the outputs are from the original's."""
+        true = self.original.values
+        found, gaps = {name: name for name in self.rewritten.feeds}, dict.fromkeys(self.before.outputs, math.inf)
 
-        def visit(node: NodeProto, name: str, y: Typed) -> Typed | None:
+        def visit(node: NodeProto, name: str, y: Typed) -> Typed:
             self._clock.tick("comparing the two models")
             if name in pins:
-                found[name] = pins[name]
-                return Typed(Value(widen(to_tensor(self.original.values[pins[name]]))), y.element)
-            if counterpart := self._match(name, y.value.truth):
-                found[name] = counterpart
-            return None
+                found[name], y = pins[name], Typed(Value(widen(to_tensor(true[pins[name]]))), y.element)
+            elif counterpart := self._match(name, y.value.truth):
+                # A node that passes its input on, where the original's does something, is no sign of health.
+                idle = counterpart != name and name in true and counterpart in map(found.get, node.input)
+                found.update({} if idle else {name: counterpart})
+            if name in gaps and name in true:
+                gaps[name] = relative_error(y.value.truth, to_tensor(true[name]))
+            return y
 
         with suppress(CannotRun):  # A wrong guess may be an index that is out of range.
             walk(self.rewritten.model, self.rewritten.feeds, Ensemble(), visit, self.rewritten.shortcut)
-        return found
+        return found, sum(min(gap, _FAR) for gap in gaps.values())
 
     def _match(self, name: str, x: Tensor) -> str | None:
         shape = tuple(x.shape)

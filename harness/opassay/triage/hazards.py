@@ -1,16 +1,18 @@
 """The values of an fp32 model that a 16-bit format would harm, from their measured ranges and sensitivities."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from onnx import TensorProto
 
+from opassay.data.model_file import graphs_of, subgraphs
 from opassay.oracle.formats import Format
 from opassay.oracle.graph.narrowing import narrow_constant
 from opassay.oracle.graph.types import to_tensor
 from opassay.triage.sensitivity import sensitivities
-from opassay.triage.trace import Trace, magnitudes, relative_error
+from opassay.triage.trace import Trace, has_fill, magnitudes, relative_error
 from opassay.triage.wiring import Wiring, has_free_dimensions
 
 # A value that loses this many times the usual rounding error is subnormal, or flushed.
@@ -31,6 +33,8 @@ class Hazard:
     """What happens to the value, to follow its name in a sentence."""
     certain: bool = False
     """Whether it shows in the range alone."""
+    loss: float = math.inf
+    """Of cosine, where that has been measured."""
 
 
 class Survey:
@@ -71,6 +75,32 @@ class Survey:
                 found.append(self._hazard(name, "underflow", self._too_small(name, self._lost[name])))
         return found
 
+    def by_fill(self) -> list[Hazard]:
+        """A mask's fill is clamped. That does harm only where a whole row is masked, and is no longer drowned."""
+        model, values = self._traces[0].model, self._traces[0].values
+        stored = self._wiring.stored
+        small = {
+            name: model.array(stored[name])
+            for name in self.ranges
+            if name in stored and math.prod(stored[name].dims) < 1 << 22
+        }
+        arrays = small | {name: values[name] for name in self.ranges if name in values}
+        what = f"holds a mask's fill, which {self._format.name} clamps to {self._format.largest:.5g}"
+        return [self._hazard(name, "overflow", what) for name, x in arrays.items() if has_fill(x)]
+
+    def inside(self, overflows: Sequence[tuple[str, float]]) -> list[Hazard]:
+        """The bodies of If, Loop and Scan have no measured ranges, so these come from emulation."""
+        found, sizes = [], dict(overflows)
+        for i in self._wiring.live:
+            bodies = (graph for body in subgraphs(self._wiring.nodes[i]) for graph in graphs_of(body))
+            inner = (node.name or node.output[0] for graph in bodies for node in graph.node)
+            for name, size in [
+                (n, x) for n in inner for key, x in sizes.items() if key.startswith((f"'{n}'", f"'{n}_"))
+            ][:1]:
+                what = f"comes from '{name}' in its body, which reaches {size:.3g}, past {self._format.largest:.5g}"
+                found.append(Hazard(self._wiring.writes(i)[0], frozenset([i]), "overflow", what, certain=True))
+        return found
+
     def by_size(self) -> list[Hazard]:
         """Indices and sizes that are computed in floats from free dimensions. Other sizes may fall on a tie."""
         wiring, values = self._wiring, self._traces[0].values
@@ -102,7 +132,7 @@ class Survey:
         blind = [self._hazard(name, "low_precision", what) for name, loss in losses.items() if loss is None]
         measured = {name: loss for name, loss in losses.items() if loss is not None}
         ranked = sorted(measured, key=measured.__getitem__, reverse=True)
-        return blind, [self._sensitive(name, measured[name]) for name in ranked]
+        return blind, [replace(self._sensitive(name, measured[name]), loss=measured[name]) for name in ranked]
 
     def _sensitive(self, name: str, loss: float) -> Hazard:
         fmt, wiring, (_, largest) = self._format, self._wiring, self.ranges[name]

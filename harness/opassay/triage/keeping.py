@@ -13,7 +13,7 @@ from torch import Tensor
 from opassay.checks.precision import check_precision
 from opassay.data.errors import UsageError
 from opassay.data.findings import Status
-from opassay.data.model_file import Model
+from opassay.data.model_file import Model, subgraphs
 from opassay.oracle.budget import real
 from opassay.oracle.formats import FP32, Format, widen
 from opassay.oracle.graph.emulation import Rounding, emulate
@@ -29,6 +29,8 @@ from opassay.triage.wiring import Wiring
 
 # Up to this many kept nodes, each is also tried by itself.
 _FEW = 32
+# A value that costs less than this share of the allowed loss is never given as a reason.
+_NEGLIGIBLE = 1e-3
 
 
 @dataclass
@@ -101,14 +103,15 @@ class Keeper:
         def enough(hazards: Iterable[Hazard]) -> bool:
             return holds(nodes_of(hazards))
 
-        chosen = self.survey.by_range(headroom)
+        by_range = chosen = self.survey.by_range(headroom) + self._inside()
         self.hazards = [*always, *chosen]
         if self._holds(nodes_of(always), headroom, self._target):
             self.kept = nodes_of(always)
             return
         if not enough(chosen):
             blind, ranked = self.survey.by_sensitivity(lambda: self._clock.tick("measuring sensitivities"))
-            self.hazards += [*ranked, *blind]
+            blind += self.survey.by_fill()
+            self.hazards += [*(h for h in ranked if h.loss > _NEGLIGIBLE * (1 - self._target)), *blind]
             chosen = [*chosen, *blind]
             low, high = -1, 0
             while not enough([*chosen, *ranked[:high]]) and high < len(ranked):
@@ -116,7 +119,7 @@ class Keeper:
             while high - low > 1:
                 middle = (low + high) // 2
                 low, high = (low, middle) if enough([*chosen, *ranked[:middle]]) else (middle, high)
-            chosen = [*blind, *ranked[:high][::-1], *self.survey.by_range(headroom)]
+            chosen = [*blind, *ranked[:high][::-1], *by_range]
         if enough(chosen):
             # An overflow may do no harm, as before a sigmoid. It is spared or not together with all that it feeds.
             units = [[hazard] for hazard in chosen if not hazard.certain] + _joined([h for h in chosen if h.certain])
@@ -139,6 +142,13 @@ class Keeper:
             made = next((h for h in ours if h.cause == hazard.cause and h.value in self.wiring.writes(node)), None)
             return (made, f"its result {made.what}") if made else (hazard, f"its input '{hazard.value}' {hazard.what}")
         return None, "the target is missed without it"
+
+    def _inside(self) -> list[Hazard]:
+        rounding = Rounding()
+        if any(subgraphs(self.wiring.nodes[i]) for i in self.wiring.live):
+            for feeds, truths in self._cases:
+                meets(self.narrower.narrowed(), feeds, truths, self._format, self._target, rounding)
+        return self.survey.inside(rounding.overflows)
 
     def _holds(self, nodes: frozenset[int], headroom: float, target: float) -> bool:
         if (key := (nodes, headroom, target)) not in self._tried:

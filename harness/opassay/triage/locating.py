@@ -26,12 +26,18 @@ class Locator:
 
     def faults(self) -> Iterator[Probe]:
         """Each is independent of the others: it fails with those before it cut away."""
+        yield from self._faults(presumed=True)
+        if self._prober.breakdown and self.found:  # What is left runs, and can now be judged.
+            self._prober.breakdown = None
+            yield from self._faults(presumed=False)
+
+    def _faults(self, presumed: bool) -> Iterator[Probe]:
         wiring = self._cutter.wiring
         # Nodes that prepare weights join whichever run uses them, wherever they stand in the file.
         order = [
             i for i in wiring.live if any(x not in wiring.constant or x in wiring.outputs for x in wiring.writes(i))
         ]
-        presumed = glance = True
+        glance = True
         while (rest := [i for i in order if i not in self.found]) and (presumed or self._fails(rest, glance=False)):
             before = len(self.found)
             for run in failing_runs(rest, partial(self._fails, glance=glance)):

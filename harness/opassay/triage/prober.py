@@ -65,10 +65,10 @@ class Prober:
     builds: int = 0
 
     def __post_init__(self) -> None:
-        self._verdicts: dict[tuple[frozenset[int], bool, bool], bool] = {}
+        self._verdicts: dict[tuple[frozenset[int], bool, str | None, bool], bool] = {}
 
     def fails(self, nodes: Collection[int], glance: bool = False) -> bool:
-        key = frozenset(nodes), self.cutter.symbolic, glance and len(nodes) > _CONFIRMED
+        key = frozenset(nodes), self.cutter.symbolic, self.breakdown, glance and len(nodes) > _CONFIRMED
         if key not in self._verdicts:
             self._verdicts[key] = self.probe(self.cutter.cut(nodes), glance=glance).fails
         return self._verdicts[key]

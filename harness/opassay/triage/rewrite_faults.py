@@ -151,8 +151,8 @@ def _explain(diagnosis: Diagnosis, pair: _Pair, case: str, reproducers: Reproduc
     if seen is None:
         shapes = f"shape {list(got.shape)}, and should have {list(budgets[0].truth.shape)}"
         diagnosis.cause = Cause("wrong_layout", f"Wrong layout: the result has {shapes}.")
-    elif difference := next(_differences(pair.old.model, pair.new.model), None):
-        diagnosis.cause = Cause("wrong_formula", f"Wrong formula: {difference}.")
+    elif differences := list(islice(_differences(pair.old.model, pair.new.model), 3)):
+        diagnosis.cause = Cause("wrong_formula", f"Wrong formula: {'; '.join(differences)}.")
     elif not seen.right:
         diagnosis.cause = cause_of(specimen_of(pair.old, 0, seen, pair.look))
     if seen is not None:

@@ -50,6 +50,10 @@ def magnitudes(x: Tensor) -> tuple[float, float]:
     return float(size.masked_fill_(size == 0, largest).min()), largest
 
 
+def has_fill(array: np.ndarray) -> bool:
+    return bool((np.isfinite(array) & (np.abs(array) >= _FILL)).any())
+
+
 def relative_error(got: Tensor, truth: Tensor) -> float:
     """Of the whole tensor. A NaN or infinity that should not be there makes it infinite."""
     if got.shape != truth.shape:
