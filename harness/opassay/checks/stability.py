@@ -12,6 +12,8 @@ from opassay.oracle.kernel.reference import same_bits
 from opassay.runners.child import Breakdown, Child
 from opassay.runners.protocol import Refusal
 
+Digests = Callable[..., list[str]]
+
 _MAY_VARY = "if it may vary, declare deterministic=False"
 
 
@@ -53,27 +55,37 @@ def _glitch(subject: Subject, repeat: int, repeats: int, fault: Fault) -> Answer
 
 
 def check_backend_stability(
-    digests: Callable[..., list[str]], repeats: int, fresh: Sequence[Child], compiles: bool = False
+    runs: Digests, repeats: int, fresh: Sequence[Child], compiles: Digests | None = None
 ) -> Answer:
-    """`digests(count, child)` builds a model, and runs it `count` times. With `compiles` it builds before each run."""
+    """`runs(count, child)` builds a model, and runs it `count` times. `compiles` builds it anew before each run."""
     answer = None
-    what, each = ("bits or its placement", ", each built anew,") if compiles else ("bits", "")
     if repeats:
-        try:
-            found = digests(repeats)
-        except (Breakdown, Refusal) as error:
-            fault = _broke_down(error)
-            return Answer(Status.FAIL, fault.message, fault.evidence)
-        for repeat, digest in enumerate(found, 1):
-            if digest != found[0]:
-                message = f"Run {repeat} of {repeats}: Its {what} differ from the first run's."
-                return Answer(Status.FAIL, message, {"fault": "bits", "repeat": repeat})
-        answer = Answer(Status.PASS, f"{repeats} runs{each} gave the same bits.", {"repeats": repeats, "varied": 0})
+        if failure := _varies(runs, repeats, "Run", "bits") or (
+            compiles and _varies(compiles, repeats, "Compile", "bits or its placement")
+        ):
+            return failure
+        message = f"{repeats} runs gave the same bits."
+        message += f" {repeats} compiles gave the same bits and placement." if compiles else ""
+        answer = Answer(Status.PASS, message, {"repeats": repeats, "varied": 0})
     if answer and not fresh:
         return answer
+    digests = compiles or runs
     builds = [partial(lambda child, _: Built("", digests(1, child)[0]), child) for child in (None, *fresh)]
     answer = check_rebuilds(builds, answer, bitwise=True)
     return replace(answer, evidence=answer.evidence | {"notes": []})
+
+
+def _varies(digests: Digests, repeats: int, each: str, what: str) -> Answer | None:
+    try:
+        found = digests(repeats)
+    except (Breakdown, Refusal) as error:
+        fault = _broke_down(error)
+        return Answer(Status.FAIL, fault.message, fault.evidence)
+    for repeat, digest in enumerate(found, 1):
+        if digest != found[0]:
+            message = f"{each} {repeat} of {repeats}: Its {what} differ from the first {each.lower()}'s."
+            return Answer(Status.FAIL, message, {"fault": "bits", "repeat": repeat})
+    return None
 
 
 def check_rebuilds(builds: Sequence[Callable[[Built | None], Built]], repeats: Answer | None, bitwise: bool) -> Answer:
