@@ -11,6 +11,8 @@ from tests.corpus.fusions import EXPORTS, text_inputs
 from tests.corpus.placements import ROBERTA
 
 INPUTS = "float[n, k] a, float[j, m] b, float[n, k] twin, float[?, ?] loose, float[n, 8] wide, bool flag"
+# If j is 1, this is 0, and a Reshape keeps the size of its operand.
+HALVED = "s = Shape<end = 1>(b)  h = Div(s, i2)  t = Concat<axis = 0>(h, last)"
 BRANCHES = """If(flag) <then_branch = t () => (float[?, ?] u) {{ u = Abs(a) }},
     else_branch = e () => (float[?, ?] v) {{ v = Neg({}) }}>"""
 
@@ -36,6 +38,9 @@ def analysed(body, outputs="float[?, ?] y", change=lambda model: model):
         ("s = Shape(b)  y = Reshape(loose, s)", "y0 b0", "y0 loose0"),
         ("s = Shape(a)  r = Gather(s, i0)  t = Concat<axis = 0>(last, r)  y = Reshape(twin, t)", "y0 a1", "y0 a0"),
         ("s = Shape(a)  y = Expand(one, s)", "y1 a1", "y0 a1"),
+        (f"{HALVED}  y = Reshape(a, t)  p = Reshape(twin, t)  q = Reshape(loose, t)", "y0 p0", "y0 q0"),
+        ('y = Einsum<equation = "...k,...k->...k">(a, b)  p = Add(a, b)', "y0 p0", "y0 a0 b0"),
+        ('y = Einsum<equation = "kj, ij">(b, a)', "y1 b0", "y1 a0"),
         ("p = Reshape(wide, rows)  y = Concat<axis = 0>(a, a)", "p0 y0", "p0 a0"),
         ("p = NonZero(a)  q = NonZero(twin)  y = Cast<to = 1>(p)", "y1 p1", "p1 q1"),
         (f"y = {BRANCHES.format('twin')}", "y0 a0", "y0 b0"),

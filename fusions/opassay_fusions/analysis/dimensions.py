@@ -8,12 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+import numpy as np
 import onnx_ir as ir
 
 from opassay_fusions.analysis.equalities import Equation, Solution, demanded
 from opassay_fusions.analysis.facts import given, inferred
 from opassay_fusions.analysis.folding import Fact
-from opassay_fusions.analysis.sizes import Shape, Size, fresh
+from opassay_fusions.analysis.sizes import Shape, Size, Unknown, fresh, is_natural, named, substituted
 from opassay_fusions.analysis.structure import graphs_in
 
 Table = dict[ir.Value, Fact]
@@ -31,6 +32,8 @@ class DimAnalysis:
         self._model, self._version, self._held = model, _version(model), False
         self._facts: Table = {}
         self._equations: list[Equation] = []
+        self._extents: set[Size] = set()
+        """The sizes that some tensor has, and that are therefore not 0."""
         for value in model.graph.inputs:
             known = (shapes or {}).get(value.name or "")
             self._facts[value] = given(value) if known is None else Fact(value.dtype, tuple(known))
@@ -88,6 +91,9 @@ class DimAnalysis:
         for node in graph:
             inputs = [None if x is None else table.get(x, Fact()) for x in node.inputs]
             bound = _bound(node, attributes)
+            self._extents.update(size for x in inputs if x for size in x.shape or ())
+            if node.op_type == "Reshape" and not node.domain and not bound.attributes.get_int("allowzero"):
+                inputs[1:] = [target and self._without_zeros(target, inputs[0]) for target in inputs[1:]]
             if function := self._model.functions.get(node.op_identifier()):
                 found = self._call(function, bound, inputs, node in certain)
             elif node.op_type == "Constant" and not node.domain:
@@ -100,6 +106,17 @@ class DimAnalysis:
             table.update({y: _completed(known, y) for y, known in zip(node.outputs, found, strict=False)})
             if node in certain:
                 self._equations += demanded(bound, inputs, found)
+
+    def _without_zeros(self, target: Fact, x: Fact | None) -> Fact:
+        """A computed size such as n / 2 may come out as 0, which tells a Reshape to keep its operand's size."""
+        if target.content is None or target.content.dtype != object:
+            return target
+        kept, sizes = (x and x.shape) or (), target.sizes
+        for i, size in enumerate(sizes):
+            least = substituted(size, lambda symbol: int(symbol in self._extents))
+            if isinstance(size, Unknown) and is_natural(size) and size not in self._extents and not least:
+                sizes[i] = named(("unless zero", size, kept[i])) if i < len(kept) else fresh()
+        return replace(target, content=np.array(sizes, object))
 
     def _call(self, function: ir.Function, call: ir.Node, inputs: list[Fact | None], certain: bool) -> Sequence[Fact]:
         table = {x: known for x, known in zip(function.inputs, inputs, strict=False) if known is not None}

@@ -73,6 +73,20 @@ def _matmul(node: ir.Node, a: Fact, b: Fact) -> Fact:
     return Fact(a.dtype, (*broadcast_shapes(a.dims[:-2], b.dims[:-2]), *a.dims[-2:-1], *columns))
 
 
+@_rule("Einsum")
+def _einsum(node: ir.Node, *inputs: Fact) -> Fact:
+    """ONNX's rule takes each size from the first operand that has it, although that one may be broadcast."""
+    left, arrow, right = node.attributes["equation"].as_string().replace(" ", "").replace("...", ".").partition("->")
+    sizes: dict[str, Shape] = {".": ()}
+    for term, x in zip(left.split(","), inputs, strict=True):
+        start = 0
+        for letter in term:
+            end = start + (len(x.dims) - len(term) + 1 if letter == "." else 1)
+            sizes[letter], start = broadcast_shapes(sizes.get(letter, ()), x.dims[start:end]), end
+    letters = right if arrow else sorted(letter for letter in sizes if letter == "." or left.count(letter) == 1)
+    return Fact(inputs[0].dtype, tuple(size for letter in letters for size in sizes[letter]))
+
+
 @_rule("Conv", "AveragePool", "MaxPool")
 def _windowed(node: ir.Node, x: Fact, weight: Fact | None = None, *_: Fact) -> list[Fact]:
     get, rank = node.attributes.get_ints, len(x.dims) - 2
