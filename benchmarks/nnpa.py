@@ -45,7 +45,7 @@ def roberta(backend):
     with ExitStack() as stack:
         fresh = [stack.enter_context(closing(child)) for child in rebuilders(backend, REBUILDS, 0)]
         last = check(ROBERTA, backend, tokens(2, 12), repeats=REPEATS, fresh=fresh)[-1]
-    target = f"one result and placement in {REPEATS} compiles and {REBUILDS} rebuilds"
+    target = f"one result and placement in {REPEATS} runs, {REPEATS} compiles and {REBUILDS} rebuilds"
     yield Row("RoBERTa's stability", target, last.message, (last.check, last.status) == ("stability", "pass"))
 
 
@@ -86,7 +86,7 @@ def faults():
         with with_wrong_operator(name):
             scores[name] = check(ROBERTA, InProcess(), tokens(2, 12))[0].evidence["score"]
     caught = sum(score > 1 for score in scores.values())
-    measured = f"{caught} of {len(scores)}, the mildest at {min(scores.values()):.1f} times the budget"
+    measured = f"{caught} of {len(scores)}, the mildest at {min(scores.values()):.2f} times the budget"
     yield Row(
         "Wrong operators in the simulator, caught on RoBERTa", "all", measured, caught == len(scores), details=scores
     )

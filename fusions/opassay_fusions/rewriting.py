@@ -46,6 +46,8 @@ def prepare(model: ir.Model) -> None:
         for value in [x for x in model.graph.inputs if x.is_initializer()]:
             model.graph.inputs.remove(value)
     model.ir_version = max(model.ir_version, _IR_VERSION)
+    if "ai.onnx" in model.opset_imports:  # The other name of the standard domain.
+        model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx"))
     if any(function.domain not in (DOMAIN, ZHIGH) for function in model.functions.values()):
         InlinePass(lambda function: function.domain not in (DOMAIN, ZHIGH))(model)
     for graph in model.graph.subgraphs():

@@ -1,6 +1,8 @@
 """Ways to place a model on NNPA, and to judge the simulator without a process of its own."""
 
+import pkgutil
 from dataclasses import replace
+from functools import reduce
 from unittest.mock import patch
 
 import numpy as np
@@ -8,6 +10,8 @@ import onnx
 import onnx_ir as ir
 
 from opassay.data.passes import chosen_passes
+from opassay.oracle.formats import DLFLOAT16
+from opassay.runners.backends import Backend
 from opassay_fusions.nnpa import device
 from opassay_fusions.nnpa.simulator import Simulator
 from opassay_fusions.nnpa.summary import summarise
@@ -19,9 +23,18 @@ BOTH = "onnx-to-zhigh,zhigh-to-onnx"
 
 
 class InProcess:
-    """As much of a `Backend` as the accuracy and precision checks need."""
+    """As much of a `Backend` as the checks need."""
 
-    name = "nnpa-sim"
+    name, timeout = "nnpa-sim", 60
+
+    def __init__(self, target=f"{Simulator.__module__}:Simulator"):
+        self.target = target
+
+    def call(self, function, *args, timeout=None):
+        return pkgutil.resolve_name(function)(*args)
+
+    def digests(self, build, feeds, count):
+        return Backend.digests(self, build, feeds, count, child=self)
 
     def execute(self, build, iterations):
         runner = Simulator(build)
@@ -63,11 +76,18 @@ def tokens(batch, length):
     return {"input_ids": np.where(mask, ids, 1), "attention_mask": mask}
 
 
+def _summed_in_16_bits(attributes, a, b, bias=0):
+    terms = (a[..., k, None] * b[..., k, None, :] for k in range(a.shape[-1]))
+    return reduce(lambda total, term: DLFLOAT16.round(total + term), terms, bias)
+
+
 # Wrong operators for the device, each with the operator that it takes the place of.
 WRONG_OPERATORS = {
     "a product that is 1% too large": ("MatMul", lambda _, a, b, bias=0: a @ b * 1.01 + bias),
     "a product without its last term": ("MatMul", lambda _, a, b, bias=0: a[..., :-1] @ b[..., :-1, :] + bias),
     "a bias that is 5% too large": ("MatMul", lambda _, a, b, bias=0: a @ b + bias * 1.05),
+    "a product that is summed in 16 bits": ("MatMul", _summed_in_16_bits),
+    "a softmax that is 2% too sharp": ("Softmax", lambda _, x: (x * 1.02).softmax(-1)),
     "a softmax that is 5% too sharp": ("Softmax", lambda _, x: (x * 1.05).softmax(-1)),
     "a sum that scales one term by 1%": ("Add", lambda _, a, b: a + b * 1.01),
 }

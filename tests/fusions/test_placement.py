@@ -76,6 +76,12 @@ def test_what_stays_on_the_cpu_and_why(inputs, body, why):
         ("float[n, 8] x", "p = MatMul(x, w)  y = Add(row2, p)", 20, "MatMul"),
         ("float[n, 3, s, 8] x", "p = MatMul(x, w)  y = Add(p, row)", 9, "MatMul"),
         ("float[n, 8] x", "p = MatMul(x, w)  q = Add(p, row)  y = Div(q, p)", 20, "MatMul Div"),
+        (
+            "float[n, 2, s, 8] x",
+            "s = Softmax(x)  p = MatMul(x, w)  q = Add(p, row)  y = Div(q, s)",
+            20,
+            "Softmax MatMul Div",
+        ),
         ("float[8, n] x", "y = Gemm<transA = 1, transB = 1>(x, w, row)", 9, "MatMul"),
         ("float[n, 8] x", "y = Gemm(x, w, x)", 20, "MatMul Add"),
         ("float[n, 2, s, 8] x", "p = Softmax<axis = 3>(x)  y = Log(p)", 11, "Softmax"),
@@ -104,6 +110,12 @@ def test_nodes_inside_control_flow_are_placed(tmp_path):
     original = graph("(float[4, 8] x) => (float[4, 8] y)", body, w=weights(8, 8))
     assert on_device(placed(original)) == ["p", "m", "s", "o"]
     assert [finding.status for finding in judged(original, tmp_path)] == ["pass", "pass"]
+
+
+def test_the_standard_domain_may_go_by_its_long_name():
+    model = model_of("float[n, 8] x", "y = Tanh(x)")
+    model.opset_import[0].domain = "ai.onnx"
+    assert on_device(placed(model)) == ["y"]
 
 
 def test_conversions_cancel_only_within_a_layout():

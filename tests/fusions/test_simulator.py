@@ -1,6 +1,5 @@
 import functools
 import itertools
-import pkgutil
 from dataclasses import replace
 
 import numpy as np
@@ -9,10 +8,13 @@ import pytest
 
 from opassay.checks.equivalence import Judge
 from opassay.data.model_file import load_model
+from opassay.data.passes import chosen_passes
 from opassay.data.run_file import read_run
+from opassay.engine.fuse_job import fuse
 from opassay.engine.model_job import check_model
 from opassay.engine.request import Request
 from opassay.oracle.formats import DLFLOAT16
+from opassay.oracle.graph.truth import silent
 from opassay.runners.protocol import Build, Rejection
 from opassay_fusions import glu
 from opassay_fusions.nnpa import simulator
@@ -28,6 +30,7 @@ from tests.corpus.placements import (
     WRONG_OPERATORS,
     InProcess,
     judged,
+    on_device,
     placed,
     tokens,
     with_wrong_operator,
@@ -135,10 +138,53 @@ def test_an_fp16_result_may_overflow_on_its_way_back(tmp_path):
     assert statuses([accuracy, precision]) == ["pass", "fail"] and "fp16 is not good enough" in precision.message
 
 
-def test_with_nothing_placed_the_finding_says_so(tmp_path):
-    (accuracy,) = judged(small("y = Erf(x)"), tmp_path)
-    assert accuracy.variant["dtype"] == "fp32" and "no node runs on NNPA" in accuracy.evidence["notes"]
-    assert statuses(judged(small("y = Erf(x)"), tmp_path, dtype="dlfloat16")) == ["inconclusive"]
+@pytest.mark.parametrize("body", ["y = Erf(x)", "a = Abs(x)  y = Relu(a)"])
+def test_to_place_nothing_is_an_error(tmp_path, body):
+    (accuracy,) = judged(small(body), tmp_path)
+    assert accuracy.status == "error" and "took none of the model's nodes" in accuracy.message
+
+
+def test_fuse_needs_no_device_once_all_is_taken_back(tmp_path, backend):
+    onnx.save(small("a = Abs(x)  y = Relu(a)"), tmp_path / "in.onnx")
+    request = Request("", load_model(tmp_path / "in.onnx"), [{"x": X}], "")
+    findings, written = fuse(request, chosen_passes(BOTH), tmp_path / "out.onnx", backend("onnxruntime"), True, silent)
+    assert written and statuses(findings) == ["pass"] * 3
+
+
+@pytest.mark.parametrize(("taken", "status"), [(True, "pass"), (False, "inconclusive")])
+def test_a_placed_node_counts_only_if_it_runs(tmp_path, taken, status):
+    body = """y = If(c) <then_branch = t () => (float[n, 8] a) { a = Tanh(x) },
+        else_branch = e () => (float[n, 8] b) { b = Erf(x) }>"""
+    assert statuses(judged(small(body, c=taken), tmp_path)) == [status] * 2
+
+
+def test_what_stays_on_the_cpu_inside_a_loop_is_held_to_fp32(tmp_path):
+    def scaled(factor):
+        body = f"""p = MatMul(x, w)  y, z = Loop(turns, go, x, x) <body =
+            b (int64 i, bool c, float[4, 8] h, float[4, 8] g) => (bool d, float[4, 8] o, float[4, 8] u)
+            {{ d = Identity(c)  s = Add(h, p)  o = Tanh(s)  k = Constant<value_float = {factor}>()  u = Mul(g, k) }}>"""
+        return graph("(float[4, 8] x) => (float[4, 8] y, float[4, 8] z)", body, w=weights(8, 8), turns=3, go=True)
+
+    assert judged(scaled(0.3), tmp_path)[0].status == "pass"
+    (accuracy, _) = judged(scaled(0.30001), tmp_path, against=scaled(0.3))
+    assert (accuracy.status, accuracy.evidence["output"]) == ("fail", "z")
+
+
+def _log_of_softmax(folder, outlier):
+    x = X.copy()
+    x[0, 0] = outlier
+    return judged(small("s = Softmax(x)  y = Log(s)"), folder, {"x": x})[0].status
+
+
+@pytest.mark.parametrize("outlier", [40, np.inf, -np.inf])
+def test_a_fused_softmax_and_log_may_keep_a_share_that_would_underflow(tmp_path, outlier):
+    assert _log_of_softmax(tmp_path, outlier) == "pass"
+
+
+def test_the_logarithm_of_such_a_share_is_still_judged(tmp_path, monkeypatch):
+    clamped = replace(OPERATORS["Softmax"], run=lambda _, x: x.log_softmax(-1).clamp(min=-25))
+    monkeypatch.setitem(OPERATORS, "Softmax", clamped)
+    assert _log_of_softmax(tmp_path, 40) == "fail"
 
 
 def test_stored_outputs_of_a_real_device_can_be_judged(tmp_path):
@@ -199,16 +245,30 @@ class Fickle(simulator.Simulator):
             super().__init__(build)
 
 
-def test_a_placement_that_varies_between_builds_fails_even_if_the_bits_agree(tmp_path, monkeypatch):
-    backend = InProcess()
-    backend.call = lambda function, *args: pkgutil.resolve_name(function)(*args)
+class Wearing(simulator.Simulator):
+    """Only the first two runs of a build are right."""
+
+    runs = 0
+
+    def run(self, feeds):
+        self.runs += 1
+        return [y + np.float32(self.runs > 2) for y in super().run(feeds)]
+
+
+@pytest.mark.parametrize(
+    ("runner", "status", "text"),
+    [
+        (simulator.Simulator, "pass", "4 runs gave the same bits. 4 compiles gave the same bits and placement."),
+        (Fickle, "fail", "Its bits or its placement differ from the first compile's."),
+        (Wearing, "fail", "Run 3 of 4: Its bits differ"),
+    ],
+)
+def test_both_the_runs_of_one_build_and_the_compiles_must_agree(tmp_path, monkeypatch, runner, status, text):
+    monkeypatch.setattr(simulator, "Tried", runner, raising=False)
     onnx.save(graph(PAIR, "r = Max(a, a)  y = Div(r, b)"), tmp_path / "model.onnx")
     feeds = {"a": np.float32(X > 0), "b": np.ones_like(X)}
-    for runner, status in (("Simulator", "pass"), ("Fickle", "fail")):
-        backend.target = f"{simulator.__name__}:{runner}"
-        monkeypatch.setattr(simulator, "Fickle", Fickle, raising=False)
-        stability = check(tmp_path / "model.onnx", backend, feeds, repeats=4)[-1]
-        assert (stability.check, stability.status) == ("stability", status)
+    stability = check(tmp_path / "model.onnx", InProcess(f"{simulator.__name__}:Tried"), feeds, repeats=4)[-1]
+    assert (stability.check, stability.status) == ("stability", status) and text in stability.message
 
 
 def test_fuse_places_a_model_and_check_rejects_it_once_it_is_illegal(cli, tmp_path, backend):
@@ -233,7 +293,7 @@ def test_fuse_places_a_model_and_check_rejects_it_once_it_is_illegal(cli, tmp_pa
 @pytest.mark.nightly
 def test_check_compares_rebuilds(cli):
     result = cli("check", ROBERTA, "--backend", "nnpa-sim", "--repeats", 5, "--rebuilds", 2, "--strict")
-    assert result.exit_code == 0 and "each built anew, gave the same bits. 2 rebuilds" in result.output
+    assert result.exit_code == 0 and "the same bits and placement. 2 rebuilds" in result.output
 
 
 @pytest.mark.nightly
@@ -253,6 +313,6 @@ def test_onnx_s_own_node_tests_raise_no_false_alarm(tmp_path):
     for name, model, feeds, *_ in numeric_cases():
         if "attention" in name or reason_for(name):  # Hundreds of attentions, and all alike.
             continue
-        if (result := placed(model.proto, "onnx-to-zhigh:z=17")) != model.proto:
+        if on_device(result := placed(model.proto, "onnx-to-zhigh:z=17")):
             found.append((judged(result, tmp_path, feeds, model.proto)[0].status, name))
     assert len(found) > 250 and not [name for status, name in found if status not in ("pass", "inconclusive")]

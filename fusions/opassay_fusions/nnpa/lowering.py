@@ -97,6 +97,8 @@ def lower(builder: Builder, dims: DimAnalysis, machine: Machine, rules: Mapping[
     for node, plan in plans.items():
         _carry_out(builder, node, plan)
         account.fired[plan.pattern] += 1
+    # A node may share a reshaping that an earlier phase made for a later node.
+    builder.model.graph.sort()
     return account
 
 

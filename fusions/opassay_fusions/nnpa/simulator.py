@@ -53,6 +53,7 @@ class Simulator:
         self._region = carried_over(region, self._model.proto, source.proto)
         self._overflows: dict[str, float] = {}
         self._shapes: dict[str, Sequence[int]] = {}
+        self._computed = False
 
     def run(self, feeds: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         self._shapes = {name: x.shape for name, x in feeds.items()}
@@ -69,9 +70,16 @@ class Simulator:
         return [to_array(y.value, y.element) for y in outputs]
 
     def placement(self) -> Placement:
+        name = self._machine.name
+        if not self._region.values:
+            raise Refusal(
+                f"{name} took none of the model's nodes, and the CPU ran them all. "
+                "See why with `opassay fuse --passes onnx-to-zhigh,zhigh-to-onnx`, or choose another --backend."
+            )
         return Placement(
-            _PREFIX + self._machine.name,
-            region=self._region if self._region.values else None,
+            _PREFIX + name,
+            fallback=None if self._computed else f"These inputs reach none of the nodes that are placed on {name}",
+            region=self._region,
             overflows=list(self._overflows.items()),
             evidence=summarise(self._graph, self._shapes),
         )
@@ -99,6 +107,7 @@ class Simulator:
             require(None if first.element in FLOATS else f"{type_name(first.element)} cannot be stuck")
             return [Typed(self._stuck(f"'{node.input[0]}' (Stick)", first.value, layout, saturate=True), first.element)]
         require(self._machine.objection_to_operator(node.op_type))
+        self._computed = True
         results = compute(node.op_type, attributes, [x and x.value for x in inputs])
         return [Typed(self._stuck(label(node), y, layout, saturate=False), first.element) for y, layout in results]
 

@@ -112,7 +112,10 @@ class Judge:
                 return Answer(Status.INCONCLUSIVE, f"The device rejects the original too: {brief(error)}.", {})
             return Answer(Status.FAIL, f"The device rejects the result: {brief(error)}.", {"fault": "rejected"})
         outputs = {spec.name: array for spec, array in zip(rewritten.outputs, arrays, strict=True)}
-        region = runner.placement().region
+        try:
+            region = runner.placement().region
+        except Refusal:  # Nothing was placed, which is right for a near miss.
+            region = None
         answer = self._accuracy(
             outputs, original, feeds, region and carried_over(region, rewritten.proto, original.proto)
         )

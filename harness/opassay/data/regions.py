@@ -30,7 +30,9 @@ def carried_over(region: Region, rewritten: ModelProto, original: ModelProto) ->
     shared = {name for node in after for name in node.output} & {name for node in before for name in node.output}
     reached = set(region.values)
     for node in after:
-        if any(name in reached and name not in shared for name in reads(node)):
+        # What happens inside an If or a Loop is settled there, node by node.
+        sources = [*node.input, *(y.name for inner in subgraphs(node) for y in inner.output)]
+        if any(name in reached and name not in shared for name in sources):
             reached.update(node.output)
     inside = reached & shared
     makers = {name: node for node in before for name in node.output if name and node.op_type != "Constant"}

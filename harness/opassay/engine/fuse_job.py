@@ -64,6 +64,8 @@ def fuse(
         findings.append(_finding(request.case, each.name, account, {"seconds": seconds, **more}))
         if each.backend and account.fired:
             devices[each.backend] = None
+        if each.backend and "placement" in more and all(entry["device"] == "cpu" for entry in more["placement"]):
+            devices.pop(each.backend, None)  # All that was placed has been taken back.
     if not any(finding.evidence["fired"] for finding in findings):
         model = opened(original)  # A pass may tidy a model in which it then finds nothing.
     try:
