@@ -7,7 +7,7 @@ a regression that was mended a week later shows as well as one that stayed.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import pairwise
 
 import numpy as np
@@ -19,6 +19,10 @@ from opassay.data.speed import THRESHOLD, limits
 _RISK = 0.005
 # A level must hold for this many runs. Anything shorter is a bad night.
 _SHORTEST = 3
+# In standard deviations, above the lowest of a few runs, which is itself about one below their level.
+_SPIKE = 4
+# Spikes are not the greater part of any two weeks.
+_AROUND = 8
 # Fewer runs say too little about their own noise.
 _FEWEST = 8
 # A step's height is read from this many runs on either side, so that drift further off stays out of it.
@@ -54,7 +58,11 @@ class Changes:
 def find_changes(times: np.ndarray, threshold: float = THRESHOLD) -> Changes:
     if len(times) < _FEWEST:
         return Changes()
-    y, noise = _tamed(np.log(times / times[0]))
+    y = np.log(times / times[0])
+    kept = _without_spikes(y)
+    if len(kept) < _FEWEST:
+        return Changes()
+    y, noise = _tamed(y[kept])
     bar = _bar(len(y))
     cuts = _segmented(y, bar * noise**2)
     fast, slow = map(math.log, limits(threshold))
@@ -64,7 +72,7 @@ def find_changes(times: np.ndarray, threshold: float = THRESHOLD) -> Changes:
         if max(doubts) <= 0:
             break
         del cuts[1 + doubts.index(max(doubts))]
-    steps = tuple(_step(y, start, cut, end, noise) for start, cut, end in _threes(cuts))
+    steps = tuple(_step(y, start, cut, end, noise, kept) for start, cut, end in _threes(cuts))
     drift = sum(_rise(y[start:end], noise, bar) for start, end in pairwise(cuts))
     return Changes(steps, None if fast < drift < slow else math.exp(drift))
 
@@ -73,12 +81,42 @@ def _threes(cuts: list[int]) -> Iterator[tuple[int, int, int]]:
     return zip(cuts, cuts[1:], cuts[2:], strict=False)
 
 
+def _rough_noise(y: np.ndarray) -> float:
+    jumps = np.sort(np.abs(np.diff(y)))
+    return max(float(jumps[len(jumps) // 2]) / 0.954, _LEAST_NOISE)  # The median of |a - b| for unit normals.
+
+
+def _without_spikes(y: np.ndarray) -> np.ndarray:
+    """The places of the runs that count. Where bad nights are common, a few in a row are no level either."""
+    height, spikes = _SPIKE * _rough_noise(y), np.zeros(len(y), bool)
+    for side in (y, -y):
+        if (short := _spikes(side, _SHORTEST, height)).any():
+            # A usual night between two spikes of the other sign is none itself.
+            apart = side > _level(side, min(_AROUND, len(y) // 2)) + height / 2
+            if count := int((short & apart).sum()):
+                streak = math.ceil(math.log(_RISK / len(y)) / math.log(count / len(y)))  # Longer than chance gives.
+                spikes |= apart & _spikes(side, max(_SHORTEST, min(streak, len(y) // 4)), height)
+    return np.flatnonzero(~spikes)
+
+
+def _level(y: np.ndarray, half: int) -> np.ndarray:
+    """A running median, which keeps the edge of a step, and whatever lasts for `half` runs."""
+    level = np.sort(sliding_window_view(y, 2 * half - 1))[:, half - 1]
+    return np.asarray(level[np.clip(np.arange(len(y)) - half + 1, 0, len(level) - 1)])
+
+
+def _spikes(y: np.ndarray, streak: int, height: float) -> np.ndarray:
+    """Which runs stand above the lowest of every `streak` in a row that they are part of."""
+    count = len(y) - streak + 1
+    lows, held = reduce(np.minimum, (y[i : i + count] for i in range(streak))), np.full(len(y), -np.inf)
+    for i in range(streak):
+        np.maximum(held[i : i + count], lows, out=held[i : i + count])
+    return y > held + height
+
+
 def _tamed(y: np.ndarray) -> tuple[np.ndarray, float]:
-    """The series with its spikes pulled in, and its noise. A running median keeps the edge of a step."""
-    jumps = np.abs(np.diff(y))
-    rough = max(float(np.median(jumps)) / 0.954, _LEAST_NOISE)  # The median of |a - b| for unit normals.
-    level = np.sort(sliding_window_view(y, 2 * _SHORTEST - 1))[:, _SHORTEST - 1]
-    level = level[np.clip(np.arange(len(y)) - _SHORTEST + 1, 0, len(level) - 1)]
+    """The series with its lesser outliers pulled in, and its noise."""
+    rough, level = _rough_noise(y), _level(y, _SHORTEST)
     y = np.clip(y, level - 3 * rough, level + 3 * rough)
     near, far = (_variance(y[lag:] - y[:-lag], rough) for lag in (1, min(_SHORTEST + 1, len(y) // _FEWEST)))
     # Where one night resembles the last, beyond chance, a mean over many nights is that much less certain.
@@ -171,12 +209,14 @@ def _gain(y: np.ndarray, start: int, cut: int, end: int) -> float:
     return float(_gains(y, start, np.array([cut]), end)[0])
 
 
-def _step(y: np.ndarray, start: int, cut: int, end: int, noise: float) -> Step:
+def _step(y: np.ndarray, start: int, cut: int, end: int, noise: float, kept: np.ndarray) -> Step:
     places, gains = _places(y, start, cut, end)
     belief = np.cumsum(np.exp((gains - gains.max()) / (2 * noise**2)))
     shares = np.array([0.5, (1 - _CREDIBLE) / 2, (1 + _CREDIBLE) / 2])
     index, earliest, latest = map(int, places[np.searchsorted(belief, shares * belief[-1])])
-    return Step(index, earliest, latest, math.exp(_height(y, start, index, end)))
+    ratio = math.exp(_height(y, start, index, end))
+    # A spike just before the step may have hidden its first night.
+    return Step(int(kept[index]), int(kept[earliest - 1]) + 1, int(kept[latest]), ratio)
 
 
 def _line(y: np.ndarray) -> tuple[float, float]:

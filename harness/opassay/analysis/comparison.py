@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from opassay.analysis.unpaired import NOISE, compare_timings, noise_across, noise_in_history, timing_of
-from opassay.data.findings import Finding, Status, identity
+from opassay.analysis.unpaired import Crowd, Noise, Timing, compare_timings, crowd_of, noise_in_history, timing_of
+from opassay.data.findings import Finding, Status, explained, identity
 from opassay.data.machines import differences
 from opassay.data.run_file import Run
 from opassay.data.speed import RISK, THRESHOLD, Verdict, compared, positive, threshold_of
@@ -15,8 +15,6 @@ from opassay.data.speed import RISK, THRESHOLD, Verdict, compared, positive, thr
 _CREEP_FROM, _CREEP_LEAST = 0.5, 0.05
 # Of the room that was left. Three more such changes would fail.
 _CREEP_SHARE = 0.25
-# A history can promise too much: its machine may have been quiet so far.
-_LEAST_NOISE = 0.01
 
 
 def compare_runs(old: Run, new: Run, threshold: float = THRESHOLD, noise: float | None = None) -> Run:
@@ -30,7 +28,8 @@ def compare_runs(old: Run, new: Run, threshold: float = THRESHOLD, noise: float 
     usable = [(a, b) for a, b in timed if a and b]
     commit = str(old.environment.get("commit", "unknown"))
     unlike = differences(old.environment, new.environment)
-    speeds = _Speeds(commit, unlike, threshold, noise, noise_across(usable), RISK / max(1, len(usable)))
+    risk = RISK / max(1, len(usable))
+    speeds = _Speeds(commit, unlike, threshold, noise, crowd_of(usable), risk, _wrong(old), _wrong(new))
     failing = {identity(finding)[:2] for finding in new.findings if finding.status in (Status.FAIL, Status.ERROR)}
     findings = []
     for was, now in pairs:
@@ -50,14 +49,19 @@ def compare_runs(old: Run, new: Run, threshold: float = THRESHOLD, noise: float 
     return Run(new.environment | {"baseline_commit": commit}, findings)
 
 
+def _wrong(run: Run) -> set[object]:
+    return {identity(f)[:2] for f in run.findings if f.check == "accuracy" and f.status is Status.FAIL}
+
+
 def _with_triage_inherited(findings: list[Finding]) -> list[Finding]:
     """Triage shares the fate of the failure that it explains."""
     inherited = {identity(f) for f in findings if f.check != "triage" and f.evidence.get("change") == "inherited"}
 
     def marked(finding: Finding) -> Finding:
-        explained = identity(replace(finding, check=str(finding.evidence.get("explains", "accuracy"))))
         evidence = {key: value for key, value in finding.evidence.items() if key != "change"}
-        return replace(finding, evidence=evidence | ({"change": "inherited"} if explained in inherited else {}))
+        return replace(
+            finding, evidence=evidence | ({"change": "inherited"} if explained(finding) in inherited else {})
+        )
 
     return [marked(finding) if finding.check == "triage" else finding for finding in findings]
 
@@ -96,8 +100,10 @@ class _Speeds:
     unlike: list[str]
     threshold: float
     noise: float | None
-    noise_seen: float
+    crowd: Crowd
     risk: float
+    wrong_before: set[object]
+    wrong_now: set[object]
 
     def judged(self, was: Finding | None, now: Finding) -> Finding:
         stored = self._stored(was, now)
@@ -109,20 +115,17 @@ class _Speeds:
 
     def _stored(self, was: Finding | None, now: Finding) -> Finding:
         old, new = timing_of(was.evidence) if was else None, timing_of(now.evidence)
+        if now.status is Status.FAIL and new and "verdict" not in now.evidence:  # No comparison failed it.
+            return changed(was, now)
         if was is None or old is None:  # A crash can be inherited, and a slowdown never is.
             return changed(None if new and now.status is Status.FAIL else was, now)
         evidence = {key: value for key, value in now.evidence.items() if key not in ("change", "interleaved")}
         evidence |= {"baseline_seconds": old.median, "baseline_commit": self.commit}
         if new is None or now.status in (Status.ERROR, Status.SKIP):
             return replace(now, evidence=evidence | ({"change": "new"} if now.status is Status.FAIL else {}))
-        speed = compare_timings(
-            old,
-            new,
-            threshold_of(now.evidence, self.threshold),
-            self._noise(was, now, old.stated and new.stated),
-            self.risk,
-        )
-        if remark := self._unlike(was, now):
+        threshold = threshold_of(now.evidence, self.threshold)
+        speed = compare_timings(old, new, threshold, self._noise(was, now, old, new), self.risk)
+        if remark := self._unlike(was, now) or self._uncredited(now, speed.verdict):
             speed = replace(speed, verdict=Verdict.INCONCLUSIVE, interval=(0.0, math.inf), remark=remark)
         label = "the old run" if self.commit == "unknown" else self.commit[:6]
         evidence |= compared(speed, label) | ({"change": "new"} if speed.verdict is Verdict.SLOWER else {})
@@ -137,10 +140,13 @@ class _Speeds:
         before, after = was.evidence.get("inputs"), now.evidence.get("inputs")
         return f"its inputs were {before}, and are {after}" if before and after and before != after else None
 
-    def _noise(self, was: Finding, now: Finding, stated: bool) -> float:
+    def _noise(self, was: Finding, now: Finding, old: Timing, new: Timing) -> Noise:
         if self.noise is not None:
-            return self.noise
+            return Noise(self.noise)
         recorded = [x for x in (noise_in_history(was.evidence), noise_in_history(now.evidence)) if x is not None]
-        if stated and not recorded:
-            return self.noise_seen
-        return max(*recorded or [NOISE], self.noise_seen, _LEAST_NOISE)
+        return self.crowd.noise_for(old, new, recorded)
+
+    def _uncredited(self, now: Finding, verdict: Verdict) -> str | None:
+        """Wrong code may be as fast as it likes."""
+        side, wrong = ("old", self.wrong_before) if verdict is Verdict.SLOWER else ("new", self.wrong_now)
+        return f"the {side} code fails accuracy, so its speed gets no credit" if identity(now)[:2] in wrong else None

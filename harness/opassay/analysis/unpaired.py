@@ -8,17 +8,27 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import combinations, pairwise
 from typing import Any
 
 from opassay.data.speed import Speed, Verdict, positive, verdict_of
 
-NOISE = 0.03
+NOISE = 0.02
 """The standard deviation of a time from run to run, where nothing better is known. Quiet machines show 1% to 2%."""
-# The median absolute deviation of a normal distribution, in standard deviations.
-_MAD = 0.6745
-# A scale from fewer values than this is too often a half of the true one.
-_ENOUGH = 10
+# With these, a slowdown of 10% is called among 1,000 steady cases, and one of 15% among a few, whatever the others do.
+_OF_A_LONER, _MOST_OF_A_FEW = 0.015, 0.03
+# A history can promise too much: its machine may have been quiet so far.
+_LEAST_RECORDED = 0.01
+# A change this large says nothing of the noise. Were it counted, many regressions would excuse each other.
+_NEVER_NOISE = math.log(1.5)
+# A scale from fewer than ten values is too often a half of the true one, and from fewer than four it is none.
+_ENOUGH, _FEWEST = 10, 4
+# The lower quartile of |a - b|, for unit normals.
+_QUARTILE_GAP = 0.4506
+# More values than this add little to a scale, and their pairs are many.
+_MOST_PAIRED = 100
+# A normal distribution has 95% within this many standard deviations.
+_Z = 1.96
 
 
 @dataclass(frozen=True)
@@ -51,9 +61,42 @@ def timing_of(evidence: Mapping[str, Any]) -> Timing | None:
     return Timing(median, fastest, quartile, 4 * gap * math.sqrt(0.25 * 0.75 / count), samples, stated)
 
 
-def noise_across(pairs: Sequence[tuple[Timing, Timing]]) -> float:
-    """Most cases do not change, so the scatter of their ratios shows how noisy these two runs were."""
-    return _scale([math.log(new.quartile / old.quartile) for old, new in pairs]) or 0.0
+@dataclass(frozen=True)
+class Noise:
+    """How far a time may move between two runs of the same code."""
+
+    scatter: float
+    """The standard deviation of one run's logarithm."""
+    shift: float = 0.0
+    """The logarithm of what the machine may have done to every case alike."""
+
+
+@dataclass(frozen=True)
+class Crowd:
+    """What all the cases of two runs did. Most do not change, so they show how noisy these two runs were."""
+
+    count: int = 0
+    centre: float = 0.0
+    scatter: float = 0.0
+
+    def noise_for(self, old: Timing, new: Timing, recorded: Sequence[float]) -> Noise:
+        """`recorded` is the case's noise in the histories that the runs hold."""
+        many = self.count >= _ENOUGH
+        if old.stated and new.stated and not recorded:
+            return Noise(self.scatter if many else 0.0)
+        if not many:  # Among a few, real changes look like scatter.
+            return Noise(max(*recorded or [NOISE], min(self.scatter, _MOST_OF_A_FEW), _LEAST_RECORDED))
+        # Cases differ in their noise, so one that has moved alone may be the noisiest. Under four of its own
+        # standard deviations, that is as likely as a change.
+        alone = min(abs(_change(old, new) - self.centre) / 4, _OF_A_LONER)
+        # Past what one case is allowed, a change in all is more likely in the code that they share.
+        most = _Z * math.sqrt(2) * NOISE
+        return Noise(max(*recorded, self.scatter, alone), max(-most, min(self.centre, most)))
+
+
+def crowd_of(pairs: Sequence[tuple[Timing, Timing]]) -> Crowd:
+    changes = [change for pair in pairs if abs(change := _change(*pair)) < _NEVER_NOISE]
+    return Crowd(len(changes), statistics.median(changes), _scale(changes)) if len(changes) >= _FEWEST else Crowd()
 
 
 def noise_in_history(evidence: Mapping[str, Any]) -> float | None:
@@ -61,30 +104,43 @@ def noise_in_history(evidence: Mapping[str, Any]) -> float | None:
     trend = evidence.get("trend")
     points = trend.get("points") if isinstance(trend, dict) else None
     values = _numbers([p.get("value") for p in points if isinstance(p, dict)]) if isinstance(points, list) else []
-    return _scale([math.log(after / before) for before, after in pairwise(values)])
+    changes = [math.log(after) - math.log(before) for before, after in pairwise(values)]
+    return _scale(changes) if len(changes) >= _ENOUGH else None
 
 
-def compare_timings(old: Timing, new: Timing, threshold: float, noise: float, risk: float) -> Speed:
-    ratio = new.quartile / old.quartile
-    spread = math.sqrt(2 * noise**2 + old.error**2 + new.error**2)
+def compare_timings(old: Timing, new: Timing, threshold: float, noise: Noise, risk: float) -> Speed:
+    """The interval holds the ratio in 95% of cases, and is widened until unchanged code is failed only at `risk`."""
+    spread = math.sqrt(2 * noise.scatter**2 + old.error**2 + new.error**2)
     if old == new and len(set(old.samples)) > 1:  # One measurement, given twice.
-        spread = 0.0
-    reach = math.exp(min(statistics.NormalDist().inv_cdf(1 - risk / 2) * spread, 50.0))
+        spread, noise = 0.0, Noise(0.0)
+    corrected = statistics.NormalDist().inv_cdf(1 - risk) * spread - math.log1p(threshold)
+    reach = math.exp(min(max(_Z * spread, corrected), 50.0))
+    down, up = reach * math.exp(max(noise.shift, 0)), reach * math.exp(max(-noise.shift, 0))
     # A neighbour that is busy through most of a run moves the quartile and not the best call. And a change that only
-    # the slower calls show is not to be overlooked. So a verdict needs all three.
-    (low, high), medians = sorted([ratio, new.fastest / old.fastest]), new.median / old.median
-    interval = min(low / reach, medians), max(high * reach, medians)
-    verdict = verdict_of(interval, threshold)
-    remark = f"runs that are timed apart differ by {noise * 100:.2g}%" if verdict is Verdict.INCONCLUSIVE else ""
+    # the slower calls show is not to be overlooked. So a verdict needs all three, though by less and less.
+    ratio, bests, medians = new.quartile / old.quartile, new.fastest / old.fastest, new.median / old.median
+    interval = min(ratio / down, bests / down**0.5, medians), max(ratio * up, bests * up**0.5, medians)
+    verdict, remark = verdict_of(interval, threshold), ""
+    if verdict is Verdict.INCONCLUSIVE:
+        remark = f"noise between runs can move it by {max(down, up) - 1:.1%}"
+        if verdict_of((ratio / down, ratio * up), threshold) is not verdict:
+            remark = f"its best calls take {bests:.3f} times as long, and its usual ones {medians:.3f}"
     return Speed(verdict, ratio, interval, threshold, new.median, old.median, remark=remark)
 
 
-def _scale(differences: Sequence[float]) -> float | None:
-    """The standard deviation of one run, from differences between two."""
-    if len(differences) < _ENOUGH:
-        return None
-    centre = statistics.median(differences)
-    return statistics.median(abs(x - centre) for x in differences) / _MAD / math.sqrt(2)
+def _change(old: Timing, new: Timing) -> float:
+    return math.log(new.quartile) - math.log(old.quartile)
+
+
+def _scale(changes: Sequence[float]) -> float:
+    """The standard deviation of one run, from changes between two.
+
+    It is read from the closest quarter of all pairs, so half of the cases may really have changed, which would be the
+    end of a median absolute deviation.
+    """
+    ordered = sorted(changes)[:: math.ceil(len(changes) / _MOST_PAIRED)]
+    gaps = sorted(b - a for a, b in combinations(ordered, 2))
+    return gaps[len(gaps) // 4] / _QUARTILE_GAP / math.sqrt(2)
 
 
 def _numbers(values: object) -> list[float]:

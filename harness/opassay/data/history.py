@@ -35,22 +35,34 @@ def series_of(machine: str, finding: Finding) -> tuple[str, ...]:
 
 def add_run(run: Run, folder: Path) -> tuple[Path, bool]:
     """The run's file, and whether it is new. Adding a run again changes nothing."""
-    moment, text = _time_of(run), as_csv(run)
+    stated = _time_of(run)
+    moment = stated or datetime.now(UTC).replace(microsecond=0)
     commit = re.sub(r"[^0-9A-Za-z]", "", str(run.environment.get("commit", "")))[:8]
-    digest = hashlib.blake2b(text.encode(), digest_size=6).hexdigest()
-    path = folder / f"{moment:%Y%m%dT%H%M%S}-{commit}-{digest}.csv"
+    text = _as_csv(run, moment)
+    digest = hashlib.blake2b((text if stated else _as_csv(run, None)).encode(), digest_size=6).hexdigest()
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        names = [file.name for file in _files(folder)]
     except OSError as error:
         raise UsageError(f"Cannot keep a history in '{folder}': {error.strerror}. {_REMEDY}") from None
-    if path.exists():
-        return path, False
+    if recorded := [name for name in names if name.endswith(f"-{digest}.csv")]:
+        return folder / recorded[0], False
+    # Runs of one second, such as those that give no time, stay in the order in which they were added.
+    second = f"{moment:%Y%m%dT%H%M%S}"
+    earlier = sum(name.startswith(second) for name in names)
+    path = folder / f"{second}{f'.{earlier:04d}' * bool(earlier)}-{commit}-{digest}.csv"
     write_atomically(path, text, _REMEDY)
     return path, True
 
 
-def as_csv(run: Run) -> str:
-    head = _time_of(run).isoformat(), _cell(str(run.environment.get("commit", "unknown")))
+def _files(folder: Path) -> list[Path]:
+    """Two writers may have recorded one run at once. A name with a dot in front is a write that has not finished."""
+    files = sorted(folder.glob("[!.]*.csv"), key=lambda file: file.name)
+    return list({re.sub(r".*-([0-9a-f]{12})$", r"\1", file.stem): file for file in files}.values())
+
+
+def _as_csv(run: Run, moment: datetime | None) -> str:
+    head = moment and moment.isoformat(), _cell(str(run.environment.get("commit", "unknown")))
     machine, text = machine_of(run.environment), io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(COLUMNS)
@@ -69,7 +81,7 @@ def load_history(folder: Path) -> "DataFrame":
     if folder.is_file():
         raise UsageError(f"'{folder}' is a file. Give --history the folder that holds the recorded runs.")
     header = ",".join(COLUMNS).encode()
-    files = sorted(folder.glob("[!.]*.csv"))  # A name with a dot in front is a write that has not finished.
+    files = _files(folder)
     try:  # One pass over all the text takes a third of the time of one for each file.
         frame = _parsed(b"".join([header, b"\n", *(_rows(file, header) for file in files)]))
     except ValueError:
@@ -114,12 +126,12 @@ def _damaged(file: Path, error: Exception) -> UsageError:
     return UsageError(f"'{file}' is not a recorded run ({brief(error)}). Restore it from git, or move it away.")
 
 
-def _time_of(run: Run) -> datetime:
+def _time_of(run: Run) -> datetime | None:
     try:
-        moment = datetime.fromisoformat(run.environment["time"])
+        moment = datetime.fromisoformat(run.environment.get("time") or run.environment["started"])
         return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC)
     except (KeyError, TypeError, ValueError, OverflowError):
-        return datetime.now(UTC).replace(microsecond=0)
+        return None
 
 
 def _cell(text: str) -> str:

@@ -37,7 +37,7 @@ class Speed:
     ratio: float
     """The candidate's time over the baseline's, so above 1 is slower."""
     interval: tuple[float, float]
-    """It holds the true ratio, with a confidence of 99% or more."""
+    """It holds the true ratio, with a confidence of 99% or more; between stored runs, of 95% or more."""
     threshold: float
     seconds: float
     baseline_seconds: float
