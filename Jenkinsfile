@@ -77,6 +77,11 @@ def nightly() {
         sh 'rm -rf opassay-out'
         sh 'tox -e "$TOX_ENVIRONMENT" --notest'
         sh 'tox -q exec -e "$TOX_ENVIRONMENT" -- opassay report --format jenkins --started'
+        if (env.PLATFORM == 'amd64' && !env.CHANGE_ID && !params.SELECTION) {
+            catchError(message: 'The slow tests failed', buildResult: 'FAILURE', catchInterruptions: false) {
+                sh 'tox -e slow'
+            }
+        }
         // The history is untracked, so it lasts as long as the workspace. Each build also archives it.
         sh '.ci/nightly "$TOX_ENVIRONMENT" "opassay-out/runs/$PLATFORM"'
     }

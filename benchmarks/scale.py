@@ -12,8 +12,11 @@ from opassay.data.findings import identity
 from opassay.data.journal import Journal
 from opassay.data.run_file import read_run
 
-# A little of every kind of item. An empty selection is all of them.
-SELECTION = "swiglu or llama"
+# Sixteen items, with every kind among them. They are run three times over. An empty selection is all of them.
+SELECTION = (
+    "swiglu-glu or swiglu_graph or rope_llama-rope-fp16 or swapped_halves or "
+    "fuse_rope_llama and (not planted or flipped_sine)"
+)
 ITEMS, FINDINGS_EACH = 2000, 5
 # Well under the quickest item that needs no torch, so that the figure is the worst that a real run could see.
 ITEM_SECONDS = 0.01

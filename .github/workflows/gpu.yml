@@ -42,7 +42,7 @@ jobs:
           restore-keys: history-gpu-
       - name: Check, time, triage and report
         timeout-minutes: 345
-        run: .ci/nightly nightly-gpu opassay-out/runs/gpu
+        run: exec .ci/nightly nightly-gpu opassay-out/runs/gpu
         env:
           PULL_REQUEST: ${{ github.event.pull_request.number }}
       - name: Show the report

@@ -43,8 +43,9 @@ jobs:
           restore-keys: history-${{ runner.arch }}-
       - name: Check, time, triage and report
         # Short of the job's limit, so that a run that is cut short is still uploaded.
+        # The runner signals only its shell, which would not pass that on: hence exec.
         timeout-minutes: 345
-        run: .ci/nightly nightly "opassay-out/runs/$PLATFORM"
+        run: exec .ci/nightly nightly "opassay-out/runs/$PLATFORM"
       - uses: actions/upload-artifact@v6
         if: always()
         with:
@@ -71,7 +72,9 @@ jobs:
         with:
           persist-credentials: false
       - uses: ./.github/actions/setup
-      - run: tox -e slow
+      - name: Let the Ray test make its network namespace, which Ubuntu forbids by default
+        run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
+      - run: tox -e slow -- -rs
 
   report:
     needs: suites

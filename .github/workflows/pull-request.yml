@@ -51,7 +51,7 @@ jobs:
         continue-on-error: true
         timeout-minutes: 110
         run: >-
-          tox -e nightly -- --quick --rebuilds 0 --no-history --jobs auto --baseline HEAD~1
+          exec tox -e nightly -- --quick --rebuilds 0 --no-history --jobs auto --baseline HEAD~1
           --shard "$SHARD/$SHARDS" --out "opassay-out/runs/cpu-$SHARD"
       - uses: actions/upload-artifact@v6
         if: always()

@@ -30,3 +30,9 @@ def test_a_pull_request_keeps_one_comment_of_ours(author, status, comments):
     variables = {"CHANGE_ID": "7", "CHANGE_TARGET": "main", "OPASSAY_BOT": "bot"}
     outcome = build(env=variables, comments=[{"user": author, "body": OLD}], status=status)
     assert (outcome["comments"], outcome["result"]) == (comments, "FAILURE" if status else "SUCCESS")
+
+
+@pytest.mark.parametrize(("variables", "times"), [({}, 1), ({"CHANGE_ID": "7", "CHANGE_TARGET": "main"}, 0)])
+def test_a_branch_runs_the_slow_tests_once(variables, times):
+    outcome = build(env=variables, params={"PLATFORMS": "amd64 arm64"})
+    assert [step["script"] for step in outcome["did"]].count("tox -e slow") == times

@@ -32,6 +32,8 @@ def test_no_text_becomes_code_and_one_job_may_write(path):
         assert writes == (["pull-requests"] if (path.stem, name) == ("comment", "post") else [])
         for step in job["steps"]:
             assert "${{" not in step.get("run", "")
+            if ".ci/nightly" in step.get("run", "") or "tox -e nightly" in step.get("run", ""):
+                assert step["run"].startswith("exec "), "A cancelled job would not hear of it."
             if step.get("uses", "").startswith("actions/checkout"):
                 assert step["with"]["persist-credentials"] is False and "ref" not in step["with"]
 

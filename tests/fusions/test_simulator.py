@@ -271,6 +271,7 @@ def test_both_the_runs_of_one_build_and_the_compiles_must_agree(tmp_path, monkey
     assert (stability.check, stability.status) == ("stability", status) and text in stability.message
 
 
+@pytest.mark.nightly
 def test_fuse_places_a_model_and_check_rejects_it_once_it_is_illegal(cli, tmp_path, backend):
     source, target = tmp_path / "in.onnx", tmp_path / "placed.onnx"
     model = graph(PAIR, "p = MatMul(a, w)  y = Div(p, b)", w=weights(8, 8))

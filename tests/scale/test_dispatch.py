@@ -1,6 +1,9 @@
+import os
 import signal
+import sys
 from contextlib import closing, suppress
 from dataclasses import replace
+from importlib import import_module
 
 import pytest
 from hypothesis import given
@@ -12,7 +15,7 @@ from opassay.data.journal import digest_of
 from opassay.engine import pools
 from opassay.engine.collect import Item
 from opassay.engine.dispatch import Lost, dispatch
-from opassay.engine.plan import divide, own_modules
+from opassay.engine.plan import code_of, divide, own_modules
 from opassay.engine.ray_worker import _require_same
 from opassay.engine.settings import Settings
 from opassay.engine.suite_job import SuiteRun
@@ -83,8 +86,10 @@ def test_only_a_kill_from_outside_earns_another_try(monkeypatch, tries, status):
 
     def check(suite, item, case):
         outcome = left.pop(0)
-        with closing(Child("os")) as child, suppress(Breakdown):
-            if outcome != "pass":
+        if len(tries.split()) > 2:  # The short series show, with real processes, what is counted.
+            Child.killed += 1
+        elif outcome != "pass":
+            with closing(Child("os")) as child, suppress(Breakdown):
                 child.call("signal:raise_signal", signal.SIGUSR1 if outcome == "crash" else signal.SIGKILL, timeout=60)
         found = {"pass": Status.PASS, "absent": Status.SKIP}.get(outcome, Status.FAIL)
         return [Finding("case", {}, "accuracy", found, "A sentence.")]
@@ -92,6 +97,7 @@ def test_only_a_kill_from_outside_earns_another_try(monkeypatch, tries, status):
     monkeypatch.setattr(SuiteRun, "_check", check)
     (finding,) = SuiteRun(Settings()).check(items(1)[0], object())
     assert (finding.status, left) == (status, [])
+    assert status == "error" or finding.evidence.get("retries", 0) == len(tries.split()) - 1
 
 
 def test_a_slot_that_never_starts_is_given_up():
@@ -142,9 +148,28 @@ def test_no_two_workers_share_a_gpu(monkeypatch, hip, variables, jobs, expected)
 
 
 def test_a_node_with_other_code_is_refused():
-
     code = {name: digest_of(file) for name, file in own_modules().items()}
     assert "opassay.engine.plan" in code and not {"json", "pytest"} & code.keys()
     _require_same(code)
     with pytest.raises(UsageError, match="same code on every node"):
         _require_same(code | {"opassay.engine.plan": "another"})
+
+
+def test_a_kernel_that_is_imported_only_once_it_runs_counts_as_code(tmp_path, monkeypatch):
+    kernel = tmp_path / "lazy_kernels/glu/gpu.py"
+    kernel.parent.mkdir(parents=True)
+    kernel.write_text("BLOCK = 64")
+    (tmp_path / "lazy_kernels/__init__.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    import_module("lazy_kernels")
+    try:
+        plan = divide(items(1), Settings(), (1, 1))
+        for_ray, for_resume = {name: digest_of(file) for name, file in own_modules().items()}, code_of(plan)
+        kernel.write_text("BLOCK = 63")
+        assert [file for file, digest in code_of(plan).items() if digest != for_resume[file]] == [
+            os.path.relpath(kernel)
+        ]
+        with pytest.raises(UsageError, match=r"lazy_kernels\.glu\.gpu"):
+            _require_same(for_ray)
+    finally:
+        del sys.modules["lazy_kernels"]

@@ -1,5 +1,6 @@
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -83,6 +84,18 @@ def test_nothing_of_last_night_stands_for_tonight(job):
     assert not Path("out/report.html").exists() and not Path("out/bench/run.json").exists()
 
 
+@pytest.mark.parametrize(
+    ("received", "sent"), [("TERM", "INT"), ("INT INT", "INT"), ("INT TERM", "INT TERM"), ("TERM TERM", "INT TERM")]
+)
+def test_a_step_is_first_asked_to_stop_in_the_way_that_lets_it_save(tmp_path, received, sent):
+    chain, got = Chain(tmp_path, "cpu", print), []
+    chain._process = SimpleNamespace(send_signal=got.append)
+    numbers = [signal.Signals[f"SIG{name}"] for name in received.split()]
+    for number in numbers:
+        chain.stop(number, None)
+    assert [number.name.removeprefix("SIG") for number in got] == sent.split() and chain.stopped == numbers[0]
+
+
 @pytest.mark.nightly
 def test_the_whole_chain(suite, tmp_path):
     selection = ["-k", "double-right or double-wrong1-fp32 or overflow-onnxruntime-fp16", "--rebuilds", 1]
@@ -115,3 +128,17 @@ def test_a_cancelled_job_leaves_no_process_and_is_aborted(suite, tmp_path, numbe
     assert "with 4 of 6 items not checked" in read_run(tmp_path / "run").environment["aborted"]
     if number == signal.SIGTERM:
         assert process.returncode == 143 and "aborted after" in (tmp_path / "jenkins.txt").read_text()
+
+
+@pytest.mark.nightly
+def test_a_job_that_is_cancelled_while_timing_keeps_what_was_timed(suite, tmp_path):
+    with suite.start("-k", "double-right", "--rebuilds", 0, "--out", tmp_path, command="nightly") as process:
+        try:
+            next(line for line in process.stdout if line.startswith("$ opassay bench"))
+            next(line for line in process.stdout if line.startswith("PASS"))
+        finally:
+            process.terminate()
+        process.communicate()
+    run = read_run(tmp_path)
+    assert process.returncode == 143 and "SIGTERM" in run.environment["aborted"]
+    assert any(f.check == "speed" and f.status == "pass" for f in run.findings)

@@ -71,13 +71,14 @@ def test_a_backend_that_is_killed_from_outside_is_no_failure(suite, serial, tmp_
     assert {f.case for f in read_run(tmp_path).findings if "retries" in f.evidence} == {"last"}
 
 
+@pytest.mark.nightly
 @pytest.mark.parametrize(
     ("number", "options", "reason"),
     [
         (signal.SIGKILL, [], "did not get to its end"),
-        pytest.param(signal.SIGKILL, ["--jobs", 2], "did not get to its end", marks=pytest.mark.nightly),
-        pytest.param(signal.SIGTERM, [], "Stopped by SIGTERM", marks=pytest.mark.nightly),
-        pytest.param(signal.SIGINT, ["--jobs", 2], "Interrupted", marks=pytest.mark.nightly),
+        (signal.SIGKILL, ["--jobs", 2], "did not get to its end"),
+        (signal.SIGTERM, [], "Stopped by SIGTERM"),
+        (signal.SIGINT, ["--jobs", 2], "Interrupted"),
     ],
 )
 def test_a_killed_run_is_aborted_and_resume_finishes_it(suite, serial, cli, tmp_path, number, options, reason):
@@ -150,7 +151,6 @@ def test_bad_options(cli, options, text):
 
 @pytest.mark.skipif(not find_spec("ray"), reason="Ray is not installed.")
 def test_no_cluster_is_started_where_none_answers(suite, cli, tmp_path):
-
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))  # It never listens.
         before = psutil.Process().children()

@@ -83,7 +83,7 @@ def _from_shards(shards: Sequence[Run], others: bool) -> Run:
     finished = {_shard(run) for run in shards if not run.environment.get("aborted")}
     # A shard that was run again, to its end, makes up for the try that was cut short.
     run = join([unmarked(run) if _shard(run) in finished else run for run in sorted(shards, key=_shard_index)], max)
-    environment = {key: value for key, value in run.environment.items() if key not in ("shard", "progress")}
+    environment = {key: value for key, value in run.environment.items() if key != "shard"}
     by_case = [finding for case in _grouped(run.findings, lambda finding: finding.case) for finding in case]
     run = Run(environment | {"shards": count}, by_case)
     if missing := sorted(set(range(1, count + 1)) - set(map(_shard_index, shards))):

@@ -23,34 +23,31 @@ class Between(click.FloatRange):
         return number if number == number else self.fail("NaN is not a number.", param, ctx)
 
 
-_OPTIONS = [
-    click.option("--out", type=click.Path(path_type=Path), metavar="DIR", help="Write DIR/run.json."),
-    click.option("--strict", is_flag=True, help="Exit with 1 if a check is inconclusive."),
-    click.option(
-        "--timeout",
-        type=Between(0, 1e6, min_open=True),
-        default=600.0,
-        metavar="SECONDS",
-        help="Fail a build, run or kernel case that takes longer (default 600).",
-    ),
-    click.option(
-        "--seed",
-        type=click.IntRange(0, 2**32),
-        default=0,
-        metavar="N",
-        help="Seed inputs and noise (default 0).",
-    ),
-]
-
-
 def stacked(options: Sequence[Callable[..., Any]], command: Callable[..., Any]) -> Callable[..., Any]:
     for option in reversed(options):
         command = option(command)
     return command
 
 
-def judging_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    return stacked(_OPTIONS, command)
+def judging_options(
+    command: Callable[..., Any], timeout: str = "Fail a build, run or kernel case that takes longer"
+) -> Callable[..., Any]:
+    """`timeout` is the help of that option."""
+    options = [
+        click.option("--out", type=click.Path(path_type=Path), metavar="DIR", help="Write DIR/run.json."),
+        click.option("--strict", is_flag=True, help="Exit with 1 if a check is inconclusive."),
+        click.option(
+            "--timeout",
+            type=Between(0, 1e6, min_open=True),
+            default=600.0,
+            metavar="SECONDS",
+            help=f"{timeout} (default 600).",
+        ),
+        click.option(
+            "--seed", type=click.IntRange(0, 2**32), default=0, metavar="N", help="Seed inputs and noise (default 0)."
+        ),
+    ]
+    return stacked(options, command)
 
 
 def input_options(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,6 +1,5 @@
 """The steps of a nightly job. Each is a command in a process of its own, so that none can take the rest down."""
 
-import ctypes
 import os
 import shlex
 import signal
@@ -10,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from opassay.analysis.merging import join
@@ -18,6 +18,7 @@ from opassay.data.errors import UsageError, brief
 from opassay.data.findings import Finding, Status
 from opassay.data.known import mark_known
 from opassay.data.run_file import NAME, Run, aborted, prepare_folder, read_run, unwritable, write_run
+from opassay.runners.lifetime import follow_parent
 
 _STEPS = ("run", "bench", "triage")
 _REPORTS = {
@@ -28,7 +29,6 @@ _REPORTS = {
     "html": "report.html",
 }
 _LOG_LINES = 20
-_PR_SET_PDEATHSIG = 1
 
 
 class Chain:
@@ -51,9 +51,10 @@ class Chain:
 
     def stop(self, number: int, frame: object) -> None:
         """A handler of signals. The step under way saves what it has, and only the reports follow."""
-        self.stopped = number
-        if self._process:
-            self._process.send_signal(number)
+        again, self.stopped = self.stopped, self.stopped or number
+        # Every step saves on Ctrl-C, and only `run` on SIGTERM. tox repeats a Ctrl-C, which would cut the saving short.
+        if self._process and (not again or number == signal.SIGTERM):
+            self._process.send_signal(signal.SIGTERM if again else signal.SIGINT)
 
     def gather(self, step: str, arguments: Sequence[str]) -> Run | None:
         """Runs a command that judges, and takes in its findings. None if it left none."""
@@ -116,18 +117,13 @@ class Chain:
             errors="replace",
             env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
             process_group=0,  # So that Ctrl-C reaches it once, through `stop`.
-            preexec_fn=_follow_parent if sys.platform == "linux" else None,
+            preexec_fn=partial(follow_parent, signal.SIGINT),
         ) as self._process:
             for line in self._process.stderr or ():
                 log.append(line)
                 with suppress(OSError):
                     print(line, end="", file=sys.stderr, flush=True)
         return self._process.returncode, list(log)
-
-
-def _follow_parent() -> None:
-    """A step must not go on for hours after the job is killed."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 def _moved(finding: Finding, step: str) -> Finding:

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -54,14 +54,38 @@ def divide(items: Sequence[Item], settings: Settings, shard: Sequence[int]) -> P
 
 
 def own_modules() -> dict[str, Path]:
-    """The code under test, as far as it is imported: whatever no version number vouches for."""
+    """The code under test: whatever no version number vouches for."""
     stdlib, unreleased = sysconfig.get_path("stdlib"), _unreleased()
+    own = [
+        name
+        for name, file in _imported().items()
+        if name.partition(".")[0] in unreleased or not (str(file).startswith(stdlib) or _INSTALLED.search(str(file)))
+    ]
+    return modules_around(own)
+
+
+def modules_around(names: Iterable[str]) -> dict[str, Path]:
+    """Those that are imported, each with the rest of its package: a GPU's kernel is imported only once it runs."""
+    imported = _imported()
+    files = {name: imported[name] for name in names if name in imported}
+    packages = {name: file.parent for name, file in files.items() if file.name == "__init__.py"}
+    around = {}
+    for name, root in packages.items():
+        if name.rpartition(".")[0] in packages:
+            continue
+        for folder, below, sources in os.walk(root):
+            below[:] = filter(str.isidentifier, below)
+            for file in (Path(folder, source) for source in sources if source.endswith(".py")):
+                around[".".join([name, *file.relative_to(root).with_suffix("").parts]).removesuffix(".__init__")] = file
+    return around | files
+
+
+def _imported() -> dict[str, Path]:
     files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
     return {
         name: Path(file)
         for name, file in files.items()
         if isinstance(file, str) and not name.startswith("__") and Path(file).is_file()
-        if name.partition(".")[0] in unreleased or not (file.startswith(stdlib) or _INSTALLED.search(file))
     }
 
 

@@ -13,6 +13,7 @@ from opassay.data.findings import Finding, blocks
 from opassay.data.journal import digest_of
 from opassay.engine.collect import Item
 from opassay.engine.importing import load
+from opassay.engine.plan import modules_around
 from opassay.engine.settings import Settings
 
 
@@ -66,7 +67,6 @@ class Worker:
 
 def _require_same(code: dict[str, str]) -> None:
     """A node that has last week's kernel installed would pass it in place of today's."""
-    for name, digest in code.items():
-        file = getattr(sys.modules.get(name), "__file__", None)
-        if file and digest_of(Path(file)) != digest:
+    for name, file in modules_around(code).items():
+        if name in code and digest_of(file) != code[name]:
             raise UsageError(f"'{file}' is not the same as this run's {name}. Install the same code on every node.")

@@ -59,7 +59,7 @@ class SuiteRun(ExitStack):
             if Child.killed == killed:  # A crash is the case's own fault, and is never tried again.
                 return retried(findings, retries)
         if any(finding.status is Status.FAIL for finding in findings):
-            return findings
+            return retried(findings, TRIES - 1)
         # A backend that is killed as it loads would pass for one that is not installed.
         message = f"A process of this item was killed from outside in each of {TRIES} tries. Check the free memory."
         return unchecked(item, case, self.settings, Answer(Status.ERROR, message, {"fault": "lost"}))

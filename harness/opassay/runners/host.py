@@ -1,10 +1,8 @@
 """The child process. It calls the functions that its parent names, and keeps one built model."""
 
-import ctypes
 import hashlib
 import pkgutil
 import signal
-import sys
 import traceback
 from collections.abc import Mapping
 from multiprocessing.connection import Connection
@@ -12,9 +10,9 @@ from multiprocessing.connection import Connection
 import numpy as np
 
 from opassay.data.errors import UsageError
+from opassay.runners.lifetime import follow_parent
 from opassay.runners.protocol import Build, NoSuchDevice, Placement, Refusal, Rejection, Runner
 
-_PR_SET_PDEATHSIG = 1
 _built: list[Runner] = []
 
 
@@ -50,8 +48,7 @@ def release() -> None:
 
 def serve(connection: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
-    if sys.platform == "linux":  # A hung backend must not outlive a killed parent.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    follow_parent(signal.SIGKILL)  # A hung backend would heed no other signal.
     while True:
         try:
             target, args = connection.recv()
