@@ -18,12 +18,12 @@ lint: .venv/.ready
 	$(BIN)/lint-imports
 
 scorecard: .venv/.ready  ## Downloads two models, and takes several minutes.
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[models,bench]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[bench]"
 	$(BIN)/python -m benchmarks.scorecard
 
 .venv/.ready: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo "opassay needs Python 3.11 or later. Name one with: make PYTHON=python3.11"; exit 2; }
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -c constraints.txt -e ".[cpu,openvino,triton,ray,test,dev]"
+	$(BIN)/pip install -c constraints.txt -e ".[cpu,openvino,triton,ray,models,test,dev]"
 	touch $@

@@ -32,13 +32,13 @@ def load(test_file: str) -> Reproducer:
     if stored["device"] == "cpu":  # Triton reads this when it is first imported.
         os.environ.setdefault("TRITON_INTERPRET", "1")
     from opassay.data.strided_file import unpacked
-    from opassay.engine.case_job import _Job
+    from opassay.engine.case_job import CaseJob
     from opassay.engine.collect import Item
     from opassay.engine.settings import Settings
 
     name, candidates, number = stored["key"]
     item = Item(_source(stored, folder), (name, tuple(candidates), number), name, *stored["variant"])
-    job = _Job(item, Settings(device=stored["device"], seed=stored["seed"]))
+    job = CaseJob(item, Settings(device=stored["device"], seed=stored["seed"]))
     args = job.signature.args(unpacked((folder / "args.safetensors").read_bytes(), stored["device"]))
     candidate = job.case.candidates[item.runner]
     alone = replace(

@@ -1,13 +1,20 @@
 """The `opassay` command."""
 
 import os
-import pkgutil
-from importlib import import_module
 from typing import Any
 
 import click
 
-from opassay import cli
+from opassay.cli.bench import bench
+from opassay.cli.check import check
+from opassay.cli.compare import compare
+from opassay.cli.fuse import fuse
+from opassay.cli.history import history
+from opassay.cli.keep_fp32 import keep_fp32
+from opassay.cli.nightly import nightly
+from opassay.cli.report import report
+from opassay.cli.run import run
+from opassay.cli.triage import triage
 from opassay.data.errors import UsageError, brief
 
 
@@ -46,8 +53,5 @@ def main() -> None:
     """
 
 
-for _module in pkgutil.iter_modules(cli.__path__):
-    if _module.name != "main":
-        _command = getattr(import_module(f"opassay.cli.{_module.name}"), _module.name, None)
-        if isinstance(_command, click.Command):
-            main.add_command(_command)
+for _command in (bench, check, compare, fuse, history, keep_fp32, nightly, report, run, triage):
+    main.add_command(_command)

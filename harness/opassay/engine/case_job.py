@@ -76,7 +76,7 @@ def accuracy_of(item: Item, settings: Settings, regimes: Sequence[str] | None = 
     """The one check that timing waits for. It skips a kernel that would run in Triton's interpreter."""
     with watched() as interpreter:
         try:
-            job = _Job(item, settings)
+            job = CaseJob(item, settings)
             interpreter.most_programs = 0
             with suppress(_Skipped):
                 job.warm_up()
@@ -90,7 +90,7 @@ def accuracy_of(item: Item, settings: Settings, regimes: Sequence[str] | None = 
 
 
 def arguments_of(item: Item, settings: Settings) -> list[Any]:
-    return _Job(item, settings).args
+    return CaseJob(item, settings).args
 
 
 def fence(item: Item, settings: Settings, layout: int, side: Side) -> None:
@@ -115,7 +115,7 @@ def build(item: Item, settings: Settings, usual: Built | None = None) -> Built:
         return replace(built, fault=job.subject.fault_in(job.subject.given, job.subject.judged(outcome)))
 
 
-class _Job:
+class CaseJob:
     def __init__(self, item: Item, settings: Settings) -> None:
         case = item.resolve()
         assert isinstance(case, KernelCase)
@@ -196,7 +196,7 @@ class _Job:
         return check_kernel_precision(self.subject, uncast, _NARROW[dtype], target)
 
 
-_job = lru_cache(maxsize=1)(_Job)
+_job = lru_cache(maxsize=1)(CaseJob)
 
 
 def _in_every_config(

@@ -14,7 +14,7 @@ from opassay.checks.memory import check_memory
 from opassay.checks.stability import check_stability
 from opassay.data.findings import Finding, Status
 from opassay.data.strided_file import packed, unpacked
-from opassay.engine.case_job import _Job
+from opassay.engine.case_job import CaseJob
 from opassay.engine.collect import Item
 from opassay.engine.settings import Settings
 from opassay.oracle.kernel.regimes import Regime
@@ -31,7 +31,7 @@ _ANOTHER_FAULT = 1000.0
 
 def arguments(item: Item, settings: Settings, finding: Finding, varied: bool) -> bytes:
     """Those on which the check failed. Without `varied`, those of the case, for which the candidate is not called."""
-    job = _Job(item, settings)
+    job = CaseJob(item, settings)
     if finding.check == "precision":
         return packed([argument.tensor for argument in Signature(job.uncast, {}).arguments])
     with watched():
@@ -41,7 +41,7 @@ def arguments(item: Item, settings: Settings, finding: Finding, varied: bool) ->
 
 
 def examine(item: Item, settings: Settings, finding: Finding, content: bytes) -> Diagnosis | None:
-    job = _Job(item, settings)
+    job = CaseJob(item, settings)
     with watched():
         if finding.check == "accuracy":
             return examined(job.subject, _regime(job.subject, finding), unpacked(content, settings.device), "accuracy")
@@ -55,7 +55,7 @@ def shrink(
     item: Item, settings: Settings, finding: Finding, content: bytes, seconds: float
 ) -> tuple[bytes, bool] | None:
     """The smallest arguments that still fail, and whether the search ended. None if those given do not fail."""
-    job, tensors, deadline = _Job(item, settings), unpacked(content, settings.device), time.monotonic() + seconds
+    job, tensors, deadline = CaseJob(item, settings), unpacked(content, settings.device), time.monotonic() + seconds
     with watched():
         judge = _judge(job, finding)
         if (first := judge(tensors)) is None:
@@ -82,7 +82,7 @@ def _regime(subject: Subject, finding: Finding) -> Regime:
     return next((regime for regime in subject.regimes(None) if regime.name == name), subject.given.regime)
 
 
-def _judge(job: _Job, finding: Finding) -> Callable[[Sequence[Tensor]], dict[str, float] | None]:
+def _judge(job: CaseJob, finding: Finding) -> Callable[[Sequence[Tensor]], dict[str, float] | None]:
     """It gives the evidence of a failure of the finding's check, if there is one."""
     case, repeats = job.case, job.settings.repeats
     regime = _regime(job.subject, finding)

@@ -114,7 +114,9 @@ class _Judge:
     def _precision(self, results: Results, i: int, oracle: PerOutput) -> Answer:
         setup = self.setup
         feeds = setup.request.iterations[i]
-        full = oracle if setup.judged_by is setup.original else self._oracle(setup.original, feeds)
+        # Under a narrower budget, indices that are computed from sizes are those of another model than the fp32 one.
+        plain = setup.judged_by is setup.original and not setup.narrowed and results.region is None
+        full = oracle if plain else self._oracle(setup.original, feeds)
         truths = {spec.name: budget.truth for spec, budget in zip(setup.original.outputs, full.budgets(), strict=True)}
         fmt = setup.precision_of(results.region)
         target = MIN_COSINE[fmt.name] if setup.request.min_cosine is None else setup.request.min_cosine
