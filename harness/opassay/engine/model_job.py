@@ -1,10 +1,8 @@
 """All the checks of one model: run it, compute the truth, and judge."""
 
-import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
 
 from opassay.checks.answer import Answer
 from opassay.checks.graph import check_accuracy
@@ -14,24 +12,27 @@ from opassay.data.errors import NoTruth, UsageError
 from opassay.data.findings import Finding, Status, gravest
 from opassay.data.model_file import Model
 from opassay.data.regions import Region
+from opassay.engine.model_memo import Memo
 from opassay.engine.model_runs import Results, run_backend, stability, stored_results
-from opassay.engine.model_setup import Setup, set_up
+from opassay.engine.model_setup import Setup
 from opassay.engine.request import Feeds, Request
 from opassay.oracle.formats import DeviceFormat, Format
 from opassay.oracle.graph.emulation import Rounding, emulate
-from opassay.oracle.graph.interpreter import CannotRun, Coverage, UnknownOperator
-from opassay.oracle.graph.truth import Progress, graph_oracle, silent
+from opassay.oracle.graph.interpreter import CannotRun, UnknownOperator
+from opassay.oracle.graph.truth import Progress, silent
 from opassay.oracle.sampling import Oracle, PerOutput
 from opassay.runners.backends import Backend
 
 
-def check_model(request: Request, backend: Backend | None, progress: Progress = silent) -> list[Finding]:
+def check_model(
+    request: Request, backend: Backend | None, progress: Progress = silent, shared: Memo | None = None
+) -> list[Finding]:
     """Judges `backend`, or the request's stored outputs if there is none."""
-    with tempfile.TemporaryDirectory(prefix="opassay-") as folder:
-        setup = set_up(request, Path(folder), progress)
+    with nullcontext(shared) if shared else closing(Memo()) as memo:
+        setup = memo.setup(request, progress)
         try:
             runs = [run_backend(setup, backend, progress)] if backend else stored_results(setup)
-            findings = _Judge(setup, progress).findings(runs)
+            findings = _Judge(setup, memo, progress).findings(runs)
             if backend and (request.repeats or request.fresh) and findings[0].status not in (Status.FAIL, Status.ERROR):
                 findings.append(stability(setup, backend, runs[0]))
             return findings
@@ -43,20 +44,18 @@ def check_model(request: Request, backend: Backend | None, progress: Progress = 
 
 
 class _Judge:
-    def __init__(self, setup: Setup, progress: Progress) -> None:
-        self.setup, self.progress, self.coverage = setup, progress, Coverage()
+    def __init__(self, setup: Setup, memo: Memo, progress: Progress) -> None:
+        self.setup, self.memo, self.progress = setup, memo, progress
 
-    def _oracle(self, model: Model, feeds: Feeds, narrow: Format | None = None, region: Region | None = None) -> Oracle:
-        setup = self.setup
-        made = partial(graph_oracle, width=setup.width, seed=setup.request.seed, progress=self.progress)
-        return made(model, feeds, self.coverage, narrow=narrow, region=region)
+    def _oracle(self, model: Model, i: int, narrow: Format | None = None, region: Region | None = None) -> Oracle:
+        return self.memo.oracle(self.setup, model, i, narrow, region, self.progress)
 
     def findings(self, runs: Sequence[Results]) -> list[Finding]:
         setup = self.setup
         answers: dict[tuple[int, str], list[Answer]] = {}
-        for i, feeds in enumerate(setup.request.iterations):
+        for i in range(len(setup.request.iterations)):
             formats = [setup.narrowed.get(spec.name) for spec in setup.judged_by.outputs]
-            oracles = {fmt: self._oracle(setup.judged_by, feeds, fmt, runs[0].region) for fmt in formats}
+            oracles = {fmt: self._oracle(setup.judged_by, i, fmt, runs[0].region) for fmt in formats}
             oracle = PerOutput([oracles[fmt] for fmt in formats], setup.request.glance)
             for r, results in enumerate(runs):
                 for check, answer in self._answers(results, i, oracle):
@@ -73,7 +72,7 @@ class _Judge:
                 oracle.budgets()  # If the inputs are to blame, this says so.
             yield "accuracy", trouble or self._accuracy(results, results.outputs[i], oracle)
             if self.setup.precision_of(results.region).name in MIN_COSINE:
-                yield "precision", self._precision(results, i, oracle)
+                yield "precision", self._precision(results, i)
         except NoTruth as error:
             yield "accuracy", trouble or Answer(Status.INCONCLUSIVE, str(error), {})
 
@@ -111,12 +110,11 @@ class _Judge:
             notes.append(f"{placement.widened}; this says nothing of a device that computes in {setup.format.name}")
         return answer
 
-    def _precision(self, results: Results, i: int, oracle: PerOutput) -> Answer:
+    def _precision(self, results: Results, i: int) -> Answer:
         setup = self.setup
         feeds = setup.request.iterations[i]
         # Under a narrower budget, indices that are computed from sizes are those of another model than the fp32 one.
-        plain = setup.judged_by is setup.original and not setup.narrowed and results.region is None
-        full = oracle if plain else self._oracle(setup.original, feeds)
+        full = self._oracle(setup.original, i)
         truths = {spec.name: budget.truth for spec, budget in zip(setup.original.outputs, full.budgets(), strict=True)}
         fmt = setup.precision_of(results.region)
         target = MIN_COSINE[fmt.name] if setup.request.min_cosine is None else setup.request.min_cosine
@@ -171,7 +169,7 @@ class _Judge:
             notes.append(f"this is the worst of {len(answers)} sets of inputs, number {index + 1}")
         if check == "accuracy" and status is not Status.ERROR:
             notes += setup.request.notes
-            notes += self.coverage.notes(status is Status.FAIL)
+            notes += self.memo.coverage.notes(status is Status.FAIL)
             if setup.narrowed and setup.request.original:
                 notes.append(f"the budget allows every step toward {', '.join(setup.narrowed)} to round to 16 bits")
         evidence = answer.evidence | {
