@@ -80,6 +80,8 @@ def words_of(command: click.Command, values: Mapping[str, Any]) -> list[str]:
         value = values.get(str(parameter.name))
         if isinstance(parameter, click.Argument):
             arguments += [f"./{word}" if word.startswith("-") else word for word in map(str, value or ())]
+        elif parameter.multiple:
+            options += [word for each in value or () for word in (parameter.opts[-1], str(each))]
         elif value is not None and value is not False and value != parameter.default:
             options += [parameter.opts[-1]] if value is True else [parameter.opts[-1], str(value)]
     return [*arguments, *options]
