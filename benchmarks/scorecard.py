@@ -15,6 +15,7 @@ from opassay.data.environment import describe_environment
 
 SECTIONS = ["kernel_corpora", "graph_corpus", "truth", "pretrained", "costs", "stability", "fusions", "fusion_speed"]
 SECTIONS += ["triage_corpus", "triage_minilm", "triage_t5", "speed_gate", "history", "reports", "scale", "nnpa"]
+SECTIONS += ["model_suite", "model_costs", "flux"]
 
 
 def main():

@@ -193,3 +193,12 @@ def test_pytest_benchmarks_files(cli, tmp_path, factor, change, code, words):
 def test_a_bad_share_is_refused(cli, option):
     result = cli("compare", SAMPLE, SAMPLE, option)
     assert result.exit_code == 2 and "like 3% or 0.03" in result.output
+
+
+@pytest.mark.parametrize(("best", "status"), [(0.99, "fail"), (0.8, "inconclusive")])
+def test_a_machine_that_wanders_within_a_run_is_allowed_more_between_runs(best, status):
+    def run(factor):
+        evidence = {"seconds": factor, "lower_quartile": 0.995 * factor, "fastest": best * factor, "rounds": 600}
+        return Run({}, [Finding("case", {}, "speed", Status.PASS, "", evidence)])
+
+    assert compare_runs(run(1.0), run(1.15)).findings[0].status == status

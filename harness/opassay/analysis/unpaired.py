@@ -27,6 +27,10 @@ _ENOUGH, _FEWEST = 10, 4
 _QUARTILE_GAP = 0.4506
 # More values than this add little to a scale, and their pairs are many.
 _MOST_PAIRED = 100
+# The best of some hundred calls lies this many standard deviations below the usual one.
+_BEST_CALL = 3.0
+# With this much, a slowdown of 20% is still called. A busy host can do more to a virtual machine.
+_MOST_WANDER = 0.05
 # A normal distribution has 95% within this many standard deviations.
 _Z = 1.96
 
@@ -42,6 +46,11 @@ class Timing:
     samples: Sequence[float]
     stated: bool
     """A figure with no scatter at all was written down, and not read from a clock."""
+
+    @property
+    def wander(self) -> float:
+        """A machine that changes its pace within a run does so between runs too. The best call shows how far."""
+        return min(abs(math.log(self.median / self.fastest)) / _BEST_CALL, _MOST_WANDER)
 
 
 def timing_of(evidence: Mapping[str, Any]) -> Timing | None:
@@ -85,7 +94,9 @@ class Crowd:
         if old.stated and new.stated and not recorded:
             return Noise(self.scatter if many else 0.0)
         if not many:  # Among a few, real changes look like scatter.
-            return Noise(max(*recorded or [NOISE], min(self.scatter, _MOST_OF_A_FEW), _LEAST_RECORDED))
+            return Noise(
+                max(*recorded or [NOISE, old.wander, new.wander], min(self.scatter, _MOST_OF_A_FEW), _LEAST_RECORDED)
+            )
         # Cases differ in their noise, so one that has moved alone may be the noisiest. Under four of its own
         # standard deviations, that is as likely as a change.
         alone = min(abs(_change(old, new) - self.centre) / 4, _OF_A_LONER)

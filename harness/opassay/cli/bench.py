@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from opassay.cli.judging import Between, input_options, judging_options, words_of
+from opassay.cli.run import model_option
 from opassay.cli.speed_options import conclude, threshold_option
 from opassay.data.errors import UsageError, brief
 
@@ -19,8 +20,9 @@ _OF_TIMING = ("expression", "baseline", "build", "threshold", "max_seconds")
 @click.command(short_help="Time kernels, fusions and models; with a baseline, in turn with the old code.")
 @click.argument("paths", nargs=-1, type=click.Path(path_type=Path), metavar="[PATH]...")
 @click.option("-k", "expression", default="", metavar="EXPR", help="Select by id, as in -k 'rope and not fp16'.")
+@model_option
 @click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", help="Where to run (default cpu).")
-@click.option("--full", is_flag=True, help="Also time the full-size shapes.")
+@click.option("--full", is_flag=True, help="Also time the full-size shapes, and with no PATH the model suite.")
 @click.option("--baseline", metavar="GIT_REF", help="Fail what is slower than at this commit.")
 @click.option("--build", metavar="COMMAND", help="A shell command that builds the old code, in its own folder.")
 @threshold_option
@@ -53,6 +55,7 @@ def bench(paths: tuple[Path, ...], device: str, out: Path | None, strict: bool, 
     _require_sense(paths, given)
     mark_known([])
     settings = Settings(tuple(map(str, paths)), device, given["seed"], 0, 0, given["timeout"], given["full"], strict)
+    settings = replace(settings, models=given["models"])
     models = ModelOptions(*(given[name] for name in _OF_MODELS))
     options = Options(models=models, **{name: given[name] for name in _OF_TIMING})
     findings: list[Finding] = []
@@ -109,5 +112,4 @@ def _require_sense(paths: tuple[Path, ...], given: dict[str, Any]) -> None:
 
 def _replay(item: str) -> str:
     values: dict[str, Any] = click.get_current_context().params | {"expression": item, "out": None}
-    repeated = [word for name in ("inputs", "shape") for value in values.pop(name) for word in (f"--{name}", value)]
-    return shlex.join(["opassay", "bench", *words_of(bench, values), *repeated])
+    return shlex.join(["opassay", "bench", *words_of(bench, values)])

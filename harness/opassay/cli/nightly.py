@@ -13,7 +13,7 @@ from opassay.data.errors import UsageError
 
 @click.command(short_help="Run, time, triage, record and report, as one job.")
 @suite_options(rebuilds=10)
-@click.option("--full/--quick", default=True, help="With the full-size shapes (default), or without.")
+@click.option("--full/--quick", default=True, help="With the full-size shapes and the model suite (default), or not.")
 @click.option("--baseline", metavar="GIT_REF", help="Time this commit beside the working tree.")
 @click.option("--no-bench", is_flag=True, help="Time nothing.")
 @click.option("--history", type=click.Path(path_type=Path), metavar="PATH", help="As for `opassay history`.")

@@ -57,6 +57,15 @@ def _jobs(context: click.Context, parameter: click.Parameter, text: str | None) 
     return text
 
 
+model_option = click.option(
+    "--model",
+    "models",
+    multiple=True,
+    metavar="NAME",
+    help="A model of the suite, all, a name on the hub or a folder, in place of the built-in cases. Repeatable.",
+)
+
+
 def suite_options(rebuilds: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Those that `nightly` passes on to `run`."""
     count: dict[str, Any] = {"type": click.IntRange(0), "metavar": "N"}
@@ -65,6 +74,7 @@ def suite_options(rebuilds: int) -> Callable[[Callable[..., Any]], Callable[...,
         click.option(
             "-k", "expression", default="", metavar="EXPR", help="Select by id, as in -k 'rope and not fp16'."
         ),
+        model_option,
         click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", help="Where to run (default cpu)."),
         click.option("--repeats", default=200, help="Calls in the stability check (default 200).", **count),
         click.option(
@@ -84,7 +94,7 @@ def suite_options(rebuilds: int) -> Callable[[Callable[..., Any]], Callable[...,
 
 @click.command(short_help="Run suites of cases; the built-in ones by default.")
 @suite_options(rebuilds=0)
-@click.option("--full", is_flag=True, help="Also run the full-size shapes.")
+@click.option("--full", is_flag=True, help="Also run the full-size shapes, and with no PATH the model suite.")
 @judging_options
 def run(
     paths: tuple[Path, ...],

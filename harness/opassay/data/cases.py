@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 from opassay.data.errors import UsageError
+from opassay.data.model_cases import ModelCase
 from opassay.data.speed import require_threshold
 
 Function = Callable[..., Any]
@@ -105,7 +106,7 @@ class FusionCase:
         return self.model()
 
 
-Case = KernelCase | GraphCase | FusionCase
+Case = KernelCase | GraphCase | FusionCase | ModelCase
 
 
 def case(

@@ -1,15 +1,14 @@
 """Known failures: those that a project lists in its pyproject.toml, so that they are shown and do not fail the gate."""
 
 import re
-import tomllib
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime
-from pathlib import Path
 from typing import Any
 
-from opassay.data.errors import UsageError, brief
+from opassay.data.errors import UsageError
 from opassay.data.findings import Finding, Status, explained, identity
+from opassay.data.project import read_project
 
 _TABLE = "known-failures"
 _REQUIRED = ("case", "check", "reason")
@@ -64,17 +63,7 @@ def _matches(patterns: list[str], text: str) -> bool:
 
 
 def _read_entries() -> list[_Entry]:
-    candidates = (folder / "pyproject.toml" for folder in (Path.cwd(), *Path.cwd().parents))
-    path = next(filter(Path.is_file, candidates), None)
-    if path is None:
-        return []
-    try:
-        content = path.read_bytes()
-        # A file that says nothing to us is not ours to find fault with.
-        document = tomllib.loads(content.decode("utf-8-sig")) if b"opassay" in content else {}
-    except (OSError, ValueError) as error:
-        raise UsageError(f"Cannot read the known failures in '{path}': {brief(error)}. Mend that file.") from None
-    table = document.get("tool", {}).get("opassay", {})
+    table, path = read_project("known failures")
     rows = table.get(_TABLE, []) if isinstance(table, dict) else None
     if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows) or "known_failures" in table:
         raise UsageError(f"Cannot read the known failures in '{path}'. Start each with [[tool.opassay.{_TABLE}]].")

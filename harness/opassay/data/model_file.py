@@ -45,6 +45,11 @@ class Model:
         if tensor.data_location == TensorProto.EXTERNAL:
             # Read here and not by onnx, which refuses the symbolic links of a Hugging Face cache.
             file, offset, length = _extent(tensor, self.path.parent)
+            dtype = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.data_type))
+            if dtype.type.__module__ == "numpy" and length == math.prod(tensor.dims) * dtype.itemsize:
+                # One copy, where a TensorProto takes three and holds at most 2 GB.
+                flat = np.fromfile(file, dtype.newbyteorder("<"), length // dtype.itemsize, offset=offset)
+                return flat.astype(dtype, copy=False).reshape(tensor.dims)
             with file.open("rb") as stream:
                 stream.seek(offset)
                 tensor = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=stream.read(length))

@@ -6,13 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 
 from opassay.data.errors import UsageError
-from opassay.data.model_file import Model, graphs_of
+from opassay.data.model_file import Model, external_files, graphs_of, load_model
 from opassay.data.plugins import entry_points
 
 
@@ -62,6 +63,10 @@ class Pass:
         return copy, account
 
 
+Passes = Sequence[tuple[Pass, dict[str, Any]]]
+"""Each with its options."""
+
+
 def opened(original: Model) -> ir.Model:
     """Weights in other files are read when they are needed, and by our reader, which follows links."""
     proto = onnx.ModelProto()
@@ -76,6 +81,17 @@ def opened(original: Model) -> ir.Model:
             read = partial(lambda name: ir.tensor(original.array(stored[name])), value.name)
             value.const_value = ir.LazyTensor(read, tensor.dtype, tensor.shape, name=value.name)
     return model
+
+
+def applied(original: Model, passes: Passes, folder: Path) -> tuple[Model, Counter[str]]:
+    """The result, which is written into `folder`, and how often each pass fired. It is `original` if none did."""
+    model = opened(original)
+    fired = +Counter({each.name: each.run(model, **options).fired.total() for each, options in passes})
+    if not fired:
+        return original, fired
+    weights = "weights" if external_files(original) else None
+    ir.save(model, folder / "fused.onnx", format="protobuf", external_data=weights)
+    return load_model(folder / "fused.onnx"), fired
 
 
 def registered() -> dict[str, Pass]:

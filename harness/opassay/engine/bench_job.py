@@ -15,7 +15,7 @@ from opassay.engine.bench_setup import Baseline, Options, Progress, Setup
 from opassay.engine.bench_side import Trouble
 from opassay.engine.settings import Settings
 from opassay.engine.speed_findings import noted, timed, untimed, with_baseline, with_rival
-from opassay.engine.timed import Entry, ModelItem, Prepared
+from opassay.engine.timed import Entry, ModelItem, Prepared, is_pretrained
 from opassay.runners.timers import current_core
 
 # Nothing turns on the race with a reference, so it gets less time than a gate: this, or 100 calls.
@@ -77,7 +77,9 @@ class Bench:
             raced = self._raced(pair, baseline)
             return [_qualified(raced, accuracy)] if raced else pair
         finding = self._alone(entry)
-        if baseline and finding.status is Status.PASS:
+        if baseline and is_pretrained(entry.item):
+            finding = noted(finding, "a model of the suite is timed alone; its history shows a change")
+        elif baseline and finding.status is Status.PASS:
             finding = noted(finding, f"added: {baseline.label} does not have it, so it is not compared", change="added")
         return [_qualified(finding, accuracy)]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from opassay.data.cases import Case, FusionCase, KernelCase
 from opassay.data.errors import UsageError
 from opassay.data.plugins import entry_points
-from opassay.engine.collect import Item, collect
+from opassay.engine.collect import Item, collect, collect_models
 from opassay.engine.outcomes import variant_of
 from opassay.engine.request import case_name, gather_inputs, load_models
 from opassay.engine.settings import Settings
@@ -16,10 +16,11 @@ from opassay.oracle.graph.narrowing import own_format
 from opassay.runners.backends import backend_names, default_backend
 
 
-def plan(paths: Sequence[Path], models: ModelOptions, settings: Settings) -> list[Entry]:
-    """Without `paths`, the registered suites."""
+def plan(paths: Sequence[Path], models: ModelOptions, settings: Settings, pretrained: bool = True) -> list[Entry]:
+    """Without `paths`, the registered suites. `pretrained` allows the model suite."""
     sources = [path for path in paths if not is_model(path)]
-    items = collect(sources, settings.full) if sources or not paths else []
+    items = collect(sources, settings.full) if sources or not (paths or settings.models) else []
+    items += collect_models(settings.models, paths, settings.full) if pretrained else []
     entries = [entry for item in items for entry in entries_of(item, item.resolve(), settings)]
     names: list[str] = []
     for path in filter(is_model, paths):

@@ -99,5 +99,5 @@ def _old_cases(side: Side, tree: OldTree, paths: Sequence[Path], settings: Setti
     sources = [path for path in sources if path.exists()]
     if paths and not sources:
         return []
-    found = side.require(_PLAN, sources, ModelOptions(), settings, opening=f"At {tree.commit[:6]}: ")
+    found = side.require(_PLAN, sources, ModelOptions(), settings, False, opening=f"At {tree.commit[:6]}: ")
     return list(found)

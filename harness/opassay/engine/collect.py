@@ -12,6 +12,7 @@ from typing import Literal
 
 from opassay.data.cases import DECLARED, Case, FusionCase, GraphCase, imports_opassay, name_of
 from opassay.data.errors import UsageError
+from opassay.data.model_cases import ModelCase, chosen_models
 from opassay.data.plugins import entry_points
 from opassay.engine.importing import load
 from opassay.runners.backends import backend_names
@@ -38,6 +39,12 @@ class Item:
     """For "planted", `runner` is one of the case's faults. For the last two it is a fusion case's pass."""
     fault: str = ""
     """The fault that stands in for a fusion case's pass."""
+    model: ModelCase | None = None
+    """A model's case is plain text and numbers, so it travels with the item."""
+
+    @property
+    def fused(self) -> bool:
+        return self.model is not None and self.shape == "fused"
 
     @property
     def id(self) -> str:
@@ -45,7 +52,7 @@ class Item:
         return "-".join(filter(None, [self.case, self.runner, variant, self.shape]))
 
     def resolve(self) -> Case:
-        if (case := cases_of(self.source).get(self.key)) is None:
+        if (case := self.model or cases_of(self.source).get(self.key)) is None:
             raise UsageError(f"'{self.source}' has other cases in a new process. Declare them the same way every time.")
         return case
 
@@ -68,6 +75,8 @@ class Expander:
             item = partial(Item, source, key, name if self._names[name] == 1 else f"{name}_{self._names[name]}")
             if isinstance(case, GraphCase):
                 yield from starmap(item, product(backend_names(), case.dtypes))
+                continue
+            if isinstance(case, ModelCase):
                 continue
             if isinstance(case, FusionCase):
                 first = next(c for c in cases.values() if isinstance(c, FusionCase) and c.rewrite is case.rewrite)
@@ -95,6 +104,33 @@ def collect(paths: Sequence[Path], full: bool = False) -> list[Item]:
     expander = Expander(full)
     sources = _files(paths) if paths else _registered()
     return [item for source in sources for item in expander.items(source, cases_of(source))]
+
+
+def collect_models(names: Sequence[str], paths: Sequence[Path], full: bool) -> list[Item]:
+    """Those of `--model`. With neither it nor a PATH, the project's, and with `full` the registered ones too."""
+    items = []
+    for case in chosen_models(names, not paths, full):
+        if unknown := set(case.backends) - entry_points("opassay.backends").keys():
+            choice = ", ".join(backend_names())
+            raise UsageError(
+                f"The model '{case.name}' has the unknown backend '{unknown.pop()}'. Choose from {choice}."
+            )
+        key = case.name, (repr(replace(case, base=Path())),), 0
+        forms = ("",) if case.passes == () else ("", "fused")
+        for dtype, form, backend in product(
+            dict.fromkeys(case.dtypes), forms, dict.fromkeys(case.backends or backend_names())
+        ):
+            items.append(Item(ModelCase.__module__, key, case.name, backend, dtype, form, model=case))
+    return items
+
+
+def collect_run(paths: Sequence[Path], full: bool, models: Sequence[str]) -> list[Item]:
+    """All that `opassay run` takes. To name a model is to leave out the built-in cases."""
+    items = collect_models(models, paths, full)
+    cases = collect(paths, full) if paths or not models else []
+    if both := {item.case for item in items} & {item.case for item in cases}:
+        raise UsageError(f"A model and a case are both called {both.pop()}. Rename one.")
+    return [*cases, *items]
 
 
 def cases_of(source: str) -> dict[Key, Case]:

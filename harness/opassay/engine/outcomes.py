@@ -20,7 +20,7 @@ def variant_of(item: Item, case: Case | None, settings: Settings) -> dict[str, s
     else:
         return {"pass": item.runner} | ({"scope": "patterns"} if item.role == "patterns" else {})
     variant |= {"device": settings.device, "dtype": item.dtype}
-    return variant | ({"shape": item.shape} if item.shape else {})
+    return variant | ({"graph" if item.fused else "shape": item.shape} if item.shape else {})
 
 
 def findings_of(item: Item, settings: Settings, variant: dict[str, str], answers: dict[str, Answer]) -> list[Finding]:

@@ -2,18 +2,12 @@
 
 import shlex
 import tempfile
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any
-
-import onnx_ir as ir
 
 from opassay.data.findings import Finding, Status
-from opassay.data.model_file import Model, external_files, load_model
-from opassay.data.passes import Pass, chosen_passes
-from opassay.engine.fuse_job import opened
+from opassay.data.passes import Passes, applied, chosen_passes
 from opassay.engine.model_job import check_model
 from opassay.engine.model_triage import Triage, triage_model
 from opassay.engine.request import Request
@@ -23,14 +17,12 @@ from opassay.triage.clock import STOPS
 from opassay.triage.search import fewest
 from opassay.triage.wiring import name_nodes
 
-Passes = Sequence[tuple[Pass, dict[str, Any]]]
-
 
 def triage_passes(request: Request, passes: Passes, backend: Backend, triage: Triage) -> list[Finding]:
     """Applies the passes to the request's model, and triages the result against it."""
     name_nodes(request.model)
     with tempfile.TemporaryDirectory(prefix="opassay-") as folder:
-        rewritten = replace(request, model=_applied(request.model, passes, Path(folder)), original=request.model)
+        rewritten = replace(request, model=applied(request.model, passes, Path(folder))[0], original=request.model)
         findings = triage_model(rewritten, backend, triage, users_is_original=True)
     return _blamed(findings, rewritten, passes, backend, triage)
 
@@ -44,22 +36,12 @@ def triage_against(request: Request, backend: Backend, triage: Triage) -> list[F
     passes = chosen_passes(None)
     with tempfile.TemporaryDirectory(prefix="opassay-") as folder:
         try:
-            ours = fingerprint(_applied(request.original, passes, Path(folder)).proto) == fingerprint(
+            ours = fingerprint(applied(request.original, passes, Path(folder))[0].proto) == fingerprint(
                 request.model.proto
             )
         except Exception:  # Passes that cannot take the original did not make the model.
             ours = False
     return _blamed(findings, request, passes, backend, triage) if ours else findings
-
-
-def _applied(original: Model, passes: Passes, folder: Path) -> Model:
-    model = opened(original)
-    if not any([each.run(model, **options).fired for each, options in passes]):  # noqa: C419
-        model = opened(original)
-    ir.save(
-        model, folder / "fused.onnx", format="protobuf", external_data="weights" if external_files(original) else None
-    )
-    return load_model(folder / "fused.onnx")
 
 
 def _is_rewrites(finding: Finding) -> bool:
@@ -78,7 +60,7 @@ def _blamed(
     def right_without(names: frozenset[str]) -> bool:
         triage.clock.tick(f"trying without {', '.join(sorted(names))}")
         with tempfile.TemporaryDirectory(prefix="opassay-") as folder:
-            model = _applied(original, [pair for pair in passes if pair[0].name not in names], Path(folder))
+            model = applied(original, [pair for pair in passes if pair[0].name not in names], Path(folder))[0]
             return check_model(replace(request, model=model, repeats=0), backend)[0].status is not Status.FAIL
 
     ours = [finding.evidence for finding in findings if _is_rewrites(finding)]

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from opassay.data.errors import UsageError
 from opassay.data.journal import digest_of
-from opassay.engine.collect import Item, collect
+from opassay.engine.collect import Item, collect_run
 from opassay.engine.selection import matches
 from opassay.engine.settings import Settings
 
@@ -33,7 +33,7 @@ class Plan:
 
 
 def make_plan(settings: Settings, expression: str, shard: Sequence[int] | None) -> Plan:
-    found = collect(list(map(Path, settings.paths)), settings.full)
+    found = collect_run(list(map(Path, settings.paths)), settings.full, settings.models)
     chosen = [item for item in found if matches(expression, item.id)]
     if not found:
         raise UsageError("No cases were found, so nothing was checked. Declare one with @oa.case.")

@@ -16,9 +16,13 @@ class Settings:
     timeout: float = 600.0
     full: bool = False
     strict: bool = False
+    models: tuple[str, ...] = ()
 
     def replay(self, item: Item) -> str:
         words = ["opassay", "run", *self.paths, "-k", item.id, *(["--full"] if self.full else [])]
+        if item.model:
+            named = item.model.source if item.model.source in self.models else item.case
+            words = ["opassay", "run", "--model", named, "-k", item.id]
         for option in ("device", "repeats", "rebuilds"):
             if getattr(self, option) != getattr(Settings, option):
                 words += [f"--{option}", str(getattr(self, option))]

@@ -13,10 +13,12 @@ from opassay.checks.stability import check_rebuilds
 from opassay.data.cases import Case, FusionCase, GraphCase, KernelCase
 from opassay.data.errors import UsageError
 from opassay.data.findings import Finding, Status
+from opassay.data.model_cases import ModelCase
 from opassay.engine.collect import Item, fusion_items
 from opassay.engine.gpu import provider_of, require_gpu
 from opassay.engine.graph_job import check_graph_case, model_of
 from opassay.engine.outcomes import TRIES, findings_of, retried, unchecked, variant_of
+from opassay.engine.pretrained import check_pretrained, forget
 from opassay.engine.settings import Settings
 from opassay.runners import triton_interpreter
 from opassay.runners.backends import Backend, NotInstalled
@@ -35,6 +37,7 @@ class SuiteRun(ExitStack):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self.settings = settings
+        self.callback(forget)
         self._backends: dict[str, Backend] = {}
         self._lacking = require_gpu(settings) if settings.device == "cuda" else {}
         switch = triton_interpreter.SWITCH
@@ -66,7 +69,7 @@ class SuiteRun(ExitStack):
 
     def _check(self, item: Item, case: Case) -> list[Finding]:
         try:
-            if item.role == "planted" and not isinstance(case, GraphCase):
+            if item.role == "planted" and isinstance(case, KernelCase | FusionCase):
                 return [self._check_planted(item, case)]
             if isinstance(case, KernelCase):
                 return self._check_kernel(item, case)
@@ -82,13 +85,15 @@ class SuiteRun(ExitStack):
     def _ask(self, child: Child, function: str, item: Item, *args: Any) -> Any:
         return child.call(function, item, self.settings, *args, timeout=self.settings.timeout)
 
-    def _check_graph(self, item: Item, case: GraphCase | FusionCase) -> list[Finding]:
+    def _check_graph(self, item: Item, case: GraphCase | FusionCase | ModelCase) -> list[Finding]:
         if item.runner in self._lacking:
             raise NotInstalled(self._lacking[item.runner])
         if item.runner not in self._backends:
             self._backends[item.runner] = self.enter_context(closing(Backend(item.runner, self.settings.timeout)))
         backend = self._backends[item.runner]
         backend.require()
+        if isinstance(case, ModelCase):
+            return check_pretrained(item, case, self.settings, backend, self._fresh)
         provider = None if self.settings.device == "cpu" else provider_of(item.runner)
         models = (
             [model_of(case)] if isinstance(case, GraphCase) else self._ask(self._worker, f"{_FUSION}:rewritten", item)

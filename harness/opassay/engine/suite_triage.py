@@ -12,12 +12,15 @@ import onnx
 from opassay.data.cases import FusionCase, GraphCase, KernelCase, name_of
 from opassay.data.errors import UsageError
 from opassay.data.findings import Finding
+from opassay.data.model_cases import ModelCase
 from opassay.data.model_file import load_model
-from opassay.engine.collect import Item, collect
+from opassay.engine.collect import Item, collect_run
 from opassay.engine.gpu import provider_of
 from opassay.engine.graph_job import feeds_of, model_of
 from opassay.engine.kernel_triage import EXAMINATION, triage_kernel
 from opassay.engine.model_triage import Triage, triage_model
+from opassay.engine.pass_triage import triage_passes
+from opassay.engine.pretrained import forget, pretrained
 from opassay.engine.request import Request
 from opassay.engine.settings import Settings
 from opassay.runners.backends import Backend, default_backend
@@ -32,8 +35,10 @@ class SuiteTriage(ExitStack):
 
     def __init__(self) -> None:
         super().__init__()
+        self.callback(forget)
         self._backends: dict[str, Backend] = {}
         self._children: dict[str, Child] = {}
+        self._emulated: dict[tuple[ModelCase, str, bool], list[Finding]] = {}
 
     def _child(self, settings: Settings) -> Child:
         if settings.device not in self._children:
@@ -48,11 +53,13 @@ class SuiteTriage(ExitStack):
 
     def explain(self, item_id: str, settings: Settings, failures: Sequence[Finding], triage: Triage) -> list[Finding]:
         """`failures` are those of one item."""
-        items = collect(list(map(Path, settings.paths)), settings.full)
+        items = collect_run(list(map(Path, settings.paths)), settings.full, settings.models)
         if (item := next((item for item in items if item.id == item_id), None)) is None:
             raise UsageError(f"There is no item {item_id} any more. Run the suite again.")
         case = item.resolve()
         try:
+            if isinstance(case, ModelCase):
+                return self._model(item, case, settings, failures, triage)
             if not isinstance(case, KernelCase):
                 return self._graph(item, case, settings, failures[0], triage)
             child = self._child(settings)
@@ -63,6 +70,24 @@ class SuiteTriage(ExitStack):
         except (Breakdown, Refusal) as error:
             raise UsageError(f"The case {error}. See it with: {settings.replay(item)}") from None
         return [Finding(item.case, {}, "triage", each.status, each.message, each.evidence) for each in answers]
+
+    def _model(
+        self, item: Item, case: ModelCase, settings: Settings, failures: Sequence[Finding], triage: Triage
+    ) -> list[Finding]:
+        """Backends share a model's precision, so one answer about it serves them all."""
+        model, backend = pretrained(case, settings), self.backend(item.runner, settings.timeout)
+        emulated = all(failure.check == "precision" and failure.evidence.get("emulated") for failure in failures)
+        key = case, item.dtype, item.fused
+        if emulated and key in self._emulated:
+            return self._emulated[key]
+        unsteady = any(failure.check == "stability" for failure in failures)
+        request = replace(model.request(item), repeats=min(settings.repeats, case.repeats) if unsteady else 0)
+        if item.fused:
+            findings = triage_passes(replace(request, model=model.model, original=None), model.passes, backend, triage)
+        else:
+            findings = triage_model(request, backend, triage)
+        self._emulated |= {key: findings} if emulated else {}
+        return findings
 
     def _graph(
         self, item: Item, case: GraphCase | FusionCase, settings: Settings, failure: Finding, triage: Triage

@@ -54,5 +54,9 @@ class Prepared:
     batch: int = 1
 
 
+def is_pretrained(item: Item | ModelItem) -> bool:
+    return isinstance(item, Item) and item.model is not None
+
+
 def is_model(path: Path) -> bool:
     return path.suffix.lower() == ".onnx"

@@ -10,10 +10,11 @@ import torch
 
 from opassay.checks.roofline import impossible, rates, roofline_of
 from opassay.checks.speed import Rules, race
-from opassay.data.cases import KernelCase
+from opassay.data.cases import FusionCase, GraphCase, KernelCase
 from opassay.data.environment import describe_machine
 from opassay.data.findings import Finding, Status
 from opassay.data.machines import describe_processor
+from opassay.data.model_cases import ModelCase
 from opassay.data.speed import Speed
 from opassay.engine.case_job import accuracy_of
 from opassay.engine.collect import Item
@@ -21,6 +22,7 @@ from opassay.engine.gpu import require_gpu
 from opassay.engine.graph_job import check_graph_case
 from opassay.engine.model_job import check_model
 from opassay.engine.outcomes import findings_of
+from opassay.engine.pretrained import check_pretrained
 from opassay.engine.request import Request, load_models
 from opassay.engine.settings import Settings
 from opassay.engine.timed import Entry, ModelItem, Prepared
@@ -52,11 +54,13 @@ def accuracy(entry: Entry, settings: Settings) -> Finding:
         if settings.device == "cuda" and (lack := _lacking(settings).get(item.runner)):
             raise NotInstalled(lack)
         (backend := _backend(item.runner, settings.timeout)).require()
+        if isinstance(item, Item) and isinstance(case, ModelCase):
+            return check_pretrained(item, case, settings, backend)[0]
     except NotInstalled as error:
         return Finding(item.case, entry.variant, "accuracy", Status.SKIP, str(error))
     provider = provider_for(item, settings)
     if isinstance(item, Item):
-        assert case is not None and not isinstance(case, KernelCase)
+        assert isinstance(case, GraphCase | FusionCase)
         return check_graph_case(item, case, protos_of(case), settings, backend, provider, ())[0]
     model, original = load_models(item.path, item.original)
     dtype = None if item.dtype == "own" else item.dtype

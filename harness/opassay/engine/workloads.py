@@ -16,15 +16,17 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opassay.checks.work import Work, graph_work, kernel_work
 from opassay.data.cases import DTYPES, Case, Function, FusionCase, GraphCase, KernelCase
+from opassay.data.model_cases import ModelCase
 from opassay.data.model_file import Model, load_model
 from opassay.data.plugins import entry_points
 from opassay.engine.case_job import arguments_of
 from opassay.engine.collect import Item
 from opassay.engine.gpu import provider_of
 from opassay.engine.graph_job import feeds_of, model_of
+from opassay.engine.pretrained import pretrained
 from opassay.engine.request import Feeds
 from opassay.engine.settings import Settings
-from opassay.engine.timed import ModelItem, Prepared
+from opassay.engine.timed import ModelItem, Prepared, is_pretrained
 from opassay.oracle.formats import BY_NAME
 from opassay.oracle.graph.narrowing import narrow_model, own_format
 from opassay.oracle.kernel.reference import same_bits
@@ -57,11 +59,15 @@ def workload_of(item: Item | ModelItem, settings: Settings, folder: Path) -> Wor
     case = case_of(item)
     if isinstance(case, KernelCase):
         return _kernel(case, item, settings)
-    models = []
-    for i, proto in enumerate(protos_of(case)):
-        onnx.save(proto, path := folder / f"{i}.onnx")
-        models.append(load_model(path))
-    (feeds,) = feeds_of(case, models[0], settings.seed, [])
+    if isinstance(case, ModelCase):
+        request = pretrained(case, settings).request(item)
+        models, feeds = list(filter(None, [request.original, request.model])), request.iterations[0]
+    else:
+        models = []
+        for i, proto in enumerate(protos_of(case)):
+            onnx.save(proto, path := folder / f"{i}.onnx")
+            models.append(load_model(path))
+        (feeds,) = feeds_of(case, models[0], settings.seed, [])
     workload = _graph(models[-1], feeds, item, settings, folder)
     unfused = partial(_graph, models[0], feeds, item, settings, folder / "unfused")
     return replace(workload, rival=("unfused", lambda: unfused().timer)) if len(models) > 1 else workload
@@ -134,7 +140,7 @@ def _graph(model: Model, feeds: Feeds, item: Item | ModelItem, settings: Setting
     if fallback := runner.placement().fallback:  # This also ends onnxruntime's profiling.
         raise Refusal(f"{fallback}, so its time would not be the device's.")
     lead = next(iter(feeds.values()), np.empty(0))
-    batch = len(lead) if isinstance(item, ModelItem) and lead.ndim > 1 else 1
+    batch = len(lead) if (isinstance(item, ModelItem) or is_pretrained(item)) and lead.ndim > 1 else 1
     return Workload(
         Timer(partial(runner.run, feeds)),
         Prepared(first, _described(list(feeds.values())), batch or 1),

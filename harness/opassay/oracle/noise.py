@@ -15,6 +15,8 @@ from opassay.oracle.formats import FP32, DeviceFormat, Format
 # Vector maths libraries and GPU intrinsics promise 1 to 4 ulp at worst. Three roundings' worth is an RMS
 # of about 0.9 ulp.
 APPROXIMATION = 3.0
+# A larger weight is squared in blocks. One matrix can be most of a model, as a large vocabulary's is.
+_LARGE = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -123,15 +125,26 @@ def running_sum(site: Site, dim: int, reverse: bool = False) -> list[Term]:
     return [Term(accumulate(site.result.abs().square()).sqrt() * site.unit)]
 
 
-def products(site: Site, multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor, count: int) -> list[Term]:
+def products(
+    site: Site, multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor, count: int, by_columns: bool = False
+) -> list[Term]:
     """Sums of `count` products, as in a matrix product or a convolution.
 
     It covers the rounding of the operands too, so that weights need not be perturbed one by one.
+    `by_columns` says that the columns of `b` give those of the result.
     """
-    squares = multiply(a.abs().square(), b.abs().square()).abs()
+    if by_columns and b.ndim == 2 and b.numel() > _LARGE:
+        blocks = b.split(max(1, _LARGE // len(b)), -1)
+        squares = torch.cat([multiply(_squared(a), _squared(block)) for block in blocks], -1)
+    else:
+        squares = multiply(_squared(a), _squared(b)).abs()
     operands = max(sum(grain.unit**2 for grain in site.grains[:2] if grain), site.format.unit**2)
     summing = _shuffled(max(count, 1), squares, site.result.abs()) * site.unit**2
     return [Term((summing + squares * operands).sqrt())]
+
+
+def _squared(x: Tensor) -> Tensor:
+    return (x.abs() if x.is_complex() else x).square()
 
 
 def addend(site: Site, bias: Tensor) -> Term:

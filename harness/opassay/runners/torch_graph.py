@@ -6,14 +6,15 @@ A node that has a kernel in the entry-point group `opassay.operators` runs on th
 import pkgutil
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
-from onnx import NodeProto, helper
+from onnx import NodeProto, SparseTensorProto, TensorProto, helper
 
 from opassay.data.errors import NoTruth, UsageError
-from opassay.data.model_file import load_model
+from opassay.data.model_file import Model, load_model
 from opassay.data.plugins import entry_points
 from opassay.oracle.graph.control import Typed
 from opassay.oracle.graph.emulation import Rounding, emulate
@@ -27,13 +28,28 @@ def attributes_of(node: NodeProto) -> dict[str, Any]:
     return {key: value.decode() if isinstance(value, bytes) else value for key, value in values.items()}
 
 
+@dataclass(frozen=True)
+class _Loaded(Model):
+    """It holds its weights, as any runtime does, so that a run's time is not the disk's."""
+
+    weights: dict[bytes, np.ndarray] = field(default_factory=dict)
+
+    def array(self, tensor: TensorProto | SparseTensorProto) -> np.ndarray:
+        if not isinstance(tensor, TensorProto) or tensor.data_location != TensorProto.EXTERNAL:
+            return super().array(tensor)
+        if (key := tensor.SerializeToString()) not in self.weights:
+            self.weights[key] = super().array(tensor)
+        return self.weights[key]
+
+
 class TorchGraph:
     def __init__(self, build: Build) -> None:
         self._device = (build.provider or "cpu").lower()
         if self._device != "cpu" and not (self._device.startswith("cuda") and torch.cuda.is_available()):
             raise Refusal(f"torch has no device '{build.provider}' here. Choose cpu, or cuda on a machine with a GPU.")
         torch.backends.cudnn.allow_tf32 = False
-        self._model = load_model(build.model)
+        model = load_model(build.model)
+        self._model = _Loaded(model.path, model.proto)
         self._kernels = entry_points("opassay.operators")
         self._fused: Counter[str] = Counter()
 

@@ -18,7 +18,11 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     return (a.long().cpu() @ b.long().cpu()).to(a.device)  # Only the CPU multiplies integer matrices.
 
 
-@operator("MatMul", noise=lambda site, node, a, b: noise.products(site, _product, a, b, a.shape[-1]), perturbs=False)
+def _matmul_noise(site: Site, node: Node, a: Tensor, b: Tensor) -> list[Term]:
+    return noise.products(site, _product, a, b, a.shape[-1], by_columns=True)
+
+
+@operator("MatMul", noise=_matmul_noise, perturbs=False)
 def matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
     return _product(a, b)
 
@@ -29,7 +33,7 @@ def _oriented(node: Node, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 def _gemm_noise(site: Site, node: Node, a: Tensor, b: Tensor, c: Tensor | None = None) -> list[Term]:
     a, b = _oriented(node, a, b)
-    terms = noise.products(site, _product, a * node["alpha"], b, a.shape[-1])
+    terms = _matmul_noise(site, node, a * node["alpha"], b)
     return terms if c is None else [*terms, noise.addend(site, c * node["beta"])]
 
 

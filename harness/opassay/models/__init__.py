@@ -1,0 +1,1 @@
+"""Pretrained models: finding them, feeding them, and exporting them once."""

@@ -1,0 +1,60 @@
+"""Where a model's weights are: on the Hugging Face hub, in a folder, or in an ONNX file."""
+
+import os
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from opassay.data.errors import UsageError, brief
+from opassay.data.model_cases import ModelCase
+from opassay.runners.backends import NotInstalled
+
+HUB_SETTINGS = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    # Otherwise transformers asks a public service to convert a checkpoint that has no safetensors.
+    "DISABLE_SAFETENSORS_CONVERSION": "1",
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    location: str
+    """As `from_pretrained` takes it."""
+    commit: str | None
+    """None for a folder."""
+    state: str
+    """It changes whenever the weights may have."""
+
+
+def onnx_file(case: ModelCase) -> Path | None:
+    return case.path(case.source) if case.source.lower().endswith(".onnx") else None
+
+
+def locate(case: ModelCase) -> Source:
+    """Raises `NotInstalled`, which skips the model, if it cannot be had on this machine."""
+    if not (find_spec("transformers") and find_spec("huggingface_hub")):
+        raise NotInstalled("The model needs transformers. Install opassay with its `models` extra.")
+    folder = case.path(case.source)
+    if (folder / "config.json").is_file():
+        files = sorted((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in _files(folder))
+        return Source(str(folder.resolve()), None, repr(files))
+    if folder.exists() or case.source.count("/") > 1 or case.source.startswith((".", "/", "~")):
+        problem = "is no folder with a config.json" if folder.exists() else "does not exist"
+        raise UsageError(f"'{folder}' {problem}. Give a folder that `save_pretrained` wrote, or an ONNX file.")
+    os.environ.update(HUB_SETTINGS)
+    from huggingface_hub import hf_hub_download
+
+    try:  # With no network, this falls back on the hub's own cache.
+        commit = Path(hf_hub_download(case.source, "config.json", revision=case.revision)).parent.name
+    except Exception as error:  # The hub's client, its HTTP library and the system each have errors of their own.
+        raise NotInstalled(undownloadable(case.source, error)) from None
+    return Source(case.source, commit, commit)
+
+
+def undownloadable(name: str, error: Exception) -> str:
+    reason = brief(error).rstrip(".")
+    return f"'{name}' cannot be downloaded: {reason}. Check the name and the network, or give a folder."
+
+
+def _files(folder: Path) -> list[Path]:
+    return [file for file in folder.iterdir() if file.is_file()]

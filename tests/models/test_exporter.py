@@ -1,0 +1,72 @@
+"""Small seeded models of the real classes, from folders."""
+
+import numpy as np
+import pytest
+import torch
+
+from opassay.data.errors import UsageError
+from opassay.data.model_cases import ModelCase
+from opassay.data.model_file import load_model
+from opassay.models.sources import locate
+
+pytestmark = pytest.mark.nightly
+SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+
+
+@pytest.fixture
+def transformers():
+    return pytest.importorskip("transformers")
+
+
+def export(folder, **keys):
+    from opassay.models.exporter import write_export
+
+    case = ModelCase("mine", ".", folder, **keys)
+    (folder / "out").mkdir(exist_ok=True)
+    return write_export(case, locate(case), folder / "out")
+
+
+def test_what_the_checkpoint_lacks_is_never_judged(tmp_path, transformers):
+    transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=32, **SMALL)).save_pretrained(tmp_path)
+    with pytest.raises(UsageError, match="has no vocabulary"):
+        export(tmp_path)
+    np.savez(tmp_path / "ids.npz", input_ids=np.arange(12).reshape(2, 6))
+    notes = export(tmp_path, architecture="AutoModel", inputs=("ids.npz",))
+    model = load_model(tmp_path / "out/model.onnx")
+    assert "pooler_output is left out" in notes[1] and [y.name for y in model.outputs] == ["last_hidden_state"]
+    assert model.inputs[0].accepts((3, 9))
+    for keys, message in (
+        ({"architecture": "BertForSequenceClassification", "inputs": ("ids.npz",)}, "has no weights for"),
+        ({"architecture": "AutoTokenizer"}, "no model class"),
+        ({"images": ("ids.npz",)}, "takes input_ids"),
+    ):
+        with pytest.raises(UsageError, match=message):
+            export(tmp_path, **keys)
+
+
+def test_a_pickle_is_not_opened(tmp_path, transformers, monkeypatch):
+    transformers.BertConfig(vocab_size=32, **SMALL).save_pretrained(tmp_path)
+    torch.save({}, tmp_path / "pytorch_model.bin")
+    monkeypatch.setattr(torch, "load", lambda *args, **options: pytest.fail("It was unpickled."))
+    with pytest.raises(UsageError, match="needs safetensors"):
+        export(tmp_path)
+
+
+def test_a_broken_image_is_named(tmp_path, transformers):
+    transformers.ViTModel(transformers.ViTConfig(**SMALL)).save_pretrained(tmp_path)
+    (tmp_path / "cat.png").write_text("no image")
+    with pytest.raises(UsageError, match=r"Cannot read the image .*cat\.png"):
+        export(tmp_path, images=("cat.png",))
+
+
+@pytest.mark.parametrize(("dtype", "scale", "offset"), [("int16", 2**15, 0), ("uint8", 128, 128), ("float32", 1, 0)])
+def test_audio_is_mixed_scaled_and_resampled(tmp_path, transformers, dtype, scale, offset):
+    from scipy.io import wavfile
+
+    from opassay.models.feeding import _clip
+
+    def tone(rate):
+        return 0.5 * np.sin(2 * np.pi * 440 * np.arange(rate) / rate)
+
+    wavfile.write(tmp_path / "a.wav", 44100, (np.stack([tone(44100)] * 2, 1) * scale + offset).astype(dtype))
+    assert np.abs(_clip(tmp_path / "a.wav", 16000) - tone(16000))[50:-50].max() < 0.02
