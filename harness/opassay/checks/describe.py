@@ -16,11 +16,13 @@ NO_POWER = (
 )
 
 
-def describe_failure(verdict: Verdict, actual: Tensor, budget: Budget, output: str) -> tuple[str, dict[str, Any]]:
-    """One sentence and its evidence. `output` names the output inside a sentence."""
+def describe_failure(
+    verdict: Verdict, actual: Tensor, budget: Budget, output: str, limit: str = "the budget"
+) -> tuple[str, dict[str, Any]]:
+    """One sentence and its evidence. `output` names the output inside a sentence, and `limit` what it exceeds."""
     actual, wrong = real(actual).to(budget.truth.device), verdict.ratio > 1
     evidence = measurements(verdict, actual, budget) | {"fault": verdict.fault, "wrong": int(wrong.sum())}
-    times = f"{verdict.score:.3g}x the budget" if verdict.score < 1000 else f"{verdict.score:.2g}x the budget"
+    times = f"{verdict.score:.3g}x {limit}" if verdict.score < 1000 else f"{verdict.score:.2g}x {limit}"
     if verdict.fault == "new_nonfinite":
         sentence = f"NaN or infinity in {output} where the truth is finite, {locate(wrong)}."
     elif verdict.fault == "lost_nonfinite":
@@ -30,7 +32,7 @@ def describe_failure(verdict: Verdict, actual: Tensor, budget: Budget, output: s
     elif verdict.fault == "peak" and not verdict.allowed[wrong].any():
         sentence = f"Off by up to {evidence['max_abs']:.3g} in {output}, which must be exact, {locate(wrong)}."
     elif verdict.fault == "peak" and verdict.score > 1e9:  # A true zero has almost no budget to divide by.
-        sentence = f"Off by up to {evidence['max_abs']:.3g} in {output}, far beyond the budget, {locate(wrong)}."
+        sentence = f"Off by up to {evidence['max_abs']:.3g} in {output}, far beyond {limit}, {locate(wrong)}."
     elif verdict.fault == "peak":
         sentence = f"Error in {output} is {times}, {locate(wrong)}."
     elif verdict.fault == "rms":

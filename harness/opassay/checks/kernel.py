@@ -8,12 +8,14 @@ from torch import Tensor
 
 from opassay.checks.answer import Answer
 from opassay.checks.describe import NO_POWER, measurements
+from opassay.checks.fixed import beside
 from opassay.checks.kernel_bias import persistent_bias, suspected_biases
 from opassay.checks.kernel_subject import Subject, crashed
 from opassay.checks.kernel_trial import Fault, Trial
 from opassay.checks.verdict import has_power, powerless_output
 from opassay.data.errors import brief
 from opassay.data.findings import Status
+from opassay.data.tolerance import Tolerance
 from opassay.oracle.kernel.reference import same_bits
 from opassay.oracle.kernel.regimes import Regime
 
@@ -24,6 +26,13 @@ _REFUSAL_TEXT = re.compile(r"(must|to) be (\w+ )?contiguous|(requires?|expect\w*
 
 def check_accuracy(subject: Subject, wanted: Sequence[str] | None = None) -> Answer:
     """`wanted` are regimes to try in place of the subject's own."""
+    answer, fixed = _in_every_regime(subject, wanted), subject.options.budget
+    if fixed is None or (answer.status is Status.FAIL and "worst" not in answer.evidence):  # No number decided it.
+        return answer
+    return beside(answer, _in_every_regime(subject.derived(), wanted), Tolerance(fixed))
+
+
+def _in_every_regime(subject: Subject, wanted: Sequence[str] | None) -> Answer:
     judged: list[str] = []
     skipped: dict[str, str] = {}
     powerful = [False] * len(subject.names)

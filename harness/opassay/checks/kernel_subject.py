@@ -1,5 +1,6 @@
 """A candidate and its reference, as the checks of a kernel use them."""
 
+import copy
 import re
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
@@ -92,6 +93,14 @@ class Subject:
         for name in set(wanted) - {*FAMILIES, *(regime.name for regime in every)}:
             raise UsageError(f"There is no regime {name!r}. Name one from a finding, or one of {', '.join(FAMILIES)}.")
         yield from (regime for regime in every if regime.name in wanted or regime.family in wanted)
+
+    def derived(self) -> "Subject":
+        """The same pair in the same regimes, without its fixed tolerance."""
+        other = copy.copy(self)
+        wanted = SAME_VALUES if self.options.regimes is None else self.options.regimes
+        other.options = replace(self.options, budget=None, regimes=wanted)
+        other.given = other.trial(self.given.regime, self.given.tensors)
+        return other
 
     def trial(self, regime: Regime, tensors: list[Tensor]) -> Trial:
         expectation = self.reference.expect(tensors)

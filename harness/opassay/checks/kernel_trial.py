@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from opassay.checks.describe import describe_failure
+from opassay.checks.fixed import LIMIT
 from opassay.checks.verdict import CLEAR_PASS, Verdict, judge
 from opassay.data.cases import DTYPES, Fixed
 from opassay.oracle.budget import Budget, deviation, real
@@ -79,7 +80,7 @@ class Trial:
                 self._judge(outputs, list(map(self._admit_reference, self.native(), budgets)))
         for name, output, budget, verdict in zip(self.names, outputs, self.budgets, self.verdicts, strict=True):
             if verdict.fault:
-                return Fault(*describe_failure(verdict, output, budget, name))
+                return Fault(*describe_failure(verdict, output, budget, name, LIMIT if self.fixed else "the budget"))
         return None
 
     def _mismatch(self, outputs: Sequence[Tensor]) -> Fault | None:
@@ -116,16 +117,19 @@ class Trial:
 
     def _admit_reference(self, eager: Tensor, budget: Budget) -> Budget:
         """The reference is honest by definition. Where it lands outside the model, the budget takes it in."""
-        if not self._verdict(eager, budget).fault:
-            return budget
-        error = deviation(real(eager), budget.truth).abs()
-        broke = real(eager).double().isfinite() != budget.truth.double().isfinite()
-        error.nan_to_num_(0.0, 0.0)
-        if budget.format and error.ndim:
-            error = torch.maximum(error, error.square().mean(-1, keepdim=True).sqrt() / 2)
-        return replace(
-            budget,
-            sigma=torch.hypot(budget.sigma, error),
-            pooled=torch.hypot(budget.pooled, error),
-            may_break=broke if budget.may_break is None else broke | budget.may_break,
-        )
+        return admitting(eager, budget) if self._verdict(eager, budget).fault else budget
+
+
+def admitting(eager: Tensor, budget: Budget) -> Budget:
+    """The budget, widened by the error of a result that is known to be honest."""
+    error = deviation(real(eager), budget.truth).abs()
+    broke = real(eager).double().isfinite() != budget.truth.double().isfinite()
+    error.nan_to_num_(0.0, 0.0)
+    if budget.format and error.ndim:
+        error = torch.maximum(error, error.square().mean(-1, keepdim=True).sqrt() / 2)
+    return replace(
+        budget,
+        sigma=torch.hypot(budget.sigma, error),
+        pooled=torch.hypot(budget.pooled, error),
+        may_break=broke if budget.may_break is None else broke | budget.may_break,
+    )

@@ -2,10 +2,11 @@
 
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
 import click
 
-from opassay.cli.judging import finish, input_options, judging_options, replay_of
+from opassay.cli.judging import finish, generating_options, judging_options, replay_of
 
 
 @click.command(short_help="Apply graph passes to an ONNX model, and write the result if it checks out.")
@@ -20,19 +21,17 @@ from opassay.cli.judging import finish, input_options, judging_options, replay_o
     "onnx-to-zhigh[:z=16][:analysis=1] and zhigh-to-onnx[:inputs=1].",
 )
 @click.option("--backend", metavar="NAME", help="What runs the result for its check (default onnxruntime, or torch).")
-@input_options
+@generating_options
 @judging_options
 def fuse(
     model: Path,
     output: Path,
     passes: str | None,
     backend: str | None,
-    inputs: tuple[str, ...],
-    shape: tuple[str, ...],
     out: Path | None,
     strict: bool,
     timeout: float,
-    seed: int,
+    **given: Any,
 ) -> None:
     """Rewrite MODEL, say what fired and why each near miss did not, and check the result against MODEL.
 
@@ -48,13 +47,12 @@ def fuse(
         terminal = stack.enter_context(closing(Terminal()))
         terminal.progress("reading the model", None)
         runner = stack.enter_context(closing(Backend(backend or default_backend(), timeout)))
-        from opassay.data.model_file import load_model
         from opassay.data.passes import chosen_passes
-        from opassay.engine.request import Request, case_name, gather_inputs
+        from opassay.engine.request import Request, case_name, chosen_inputs, load_models
 
-        original, chosen = load_model(model), chosen_passes(passes)
+        original, chosen = load_models(model, None)[0], chosen_passes(passes)
         notes: list[str] = []
-        iterations = gather_inputs(original, inputs, shape, seed, notes)
+        iterations = chosen_inputs(original, given, notes)
         from opassay.engine import fuse_job
 
         if out:
@@ -62,7 +60,8 @@ def fuse(
         fuse_job.require_target(output, original)
         runner.require()
         replay = replay_of(click.get_current_context())
-        request = Request(case_name(model), original, iterations, replay, seed=seed, guessed=not inputs, notes=notes)
+        seed, guessed = given["seed"], not given["inputs"]
+        request = Request(case_name(model), original, iterations, replay, seed=seed, guessed=guessed, notes=notes)
         findings, written = fuse_job.fuse(request, chosen, output, runner, strict, terminal.progress)
         terminal.show(mark_known(findings))
         terminal.say(f"Wrote {output}." if written else f"Did not write {output}.")

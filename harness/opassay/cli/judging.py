@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from opassay.data.environment import describe_environment
+from opassay.data.errors import UsageError
 
 if TYPE_CHECKING:
     from opassay.data.findings import Finding
@@ -50,7 +51,7 @@ def judging_options(
     return stacked(options, command)
 
 
-def input_options(command: Callable[..., Any]) -> Callable[..., Any]:
+def input_options(command: Callable[..., Any], *shape_aliases: str) -> Callable[..., Any]:
     inputs = click.option(
         "--inputs",
         multiple=True,
@@ -58,9 +59,81 @@ def input_options(command: Callable[..., Any]) -> Callable[..., Any]:
         help=".npz, .npy, .safetensors, Polygraphy's .json or a test_data_set_N folder (default: generated).",
     )
     shape = click.option(
-        "--shape", multiple=True, metavar="NAME=1x128", help="The shape of an input, or the size of a dimension."
+        "--shape",
+        *shape_aliases,
+        "shape",
+        multiple=True,
+        metavar="NAME=1x128",
+        help="The shape of an input, or the size of a dimension.",
     )
     return inputs(shape(command))
+
+
+def generating_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """`input_options`, and those of `data.generation`."""
+    fills = [
+        click.option(
+            f"--fill{value}",
+            multiple=True,
+            is_flag=False,
+            flag_value="*",
+            metavar="[A,B]",
+            help=f"Fill these inputs with {value}, or all if none is named.",
+        )
+        for value in (0, 1)
+    ]
+    options = [
+        click.option("--batch", type=click.IntRange(1), metavar="N", help="The size of the free batch dimension."),
+        *fills,
+        click.option(
+            "--val-range", multiple=True, metavar="[NAME:]MIN,MAX", help="Draw an input, or all, from this range."
+        ),
+        click.option("--iterations", type=click.IntRange(1, 1000), metavar="N", help="Generate N sets of inputs."),
+    ]
+    return input_options(stacked(options, command), "--input-dim")
+
+
+def verdict_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """What `check` and `triage` share beyond their inputs. `settled` reads them."""
+    number = Between(0, 1e30)
+    options = [
+        click.option(
+            "--backend", metavar="NAME", help="onnxruntime (the default where installed), openvino, torch or nnpa-sim."
+        ),
+        click.option("--provider", metavar="NAME", help="An execution provider or device, such as CUDA (default CPU)."),
+        click.option(
+            "--dtype",
+            type=click.Choice(["fp32", "fp16", "bf16", "dlfloat16"]),
+            help="Run in this precision (default: the model's own). Any but fp32 adds the precision verdict.",
+        ),
+        click.option("--fp16", is_flag=True, help="The same as --dtype fp16."),
+        click.option("--bf16", is_flag=True, help="The same as --dtype bf16."),
+        click.option(
+            "--only", type=click.Choice(["export", "compile"]), help="For a torch program, judge this build alone."
+        ),
+        click.option(
+            "--min-cosine",
+            type=Between(-1, 1),
+            metavar="X",
+            help="The precision target (default 0.999 for fp16 and dlfloat16, 0.99 for bf16).",
+        ),
+        click.option("--atol", type=number, metavar="X", help="A fixed tolerance: |error| <= atol + rtol * |true|."),
+        click.option("--rtol", type=number, metavar="X", help="Its relative part. The one that is left out is 0."),
+        click.option("--tolerance", type=number, metavar="X", help="Both --atol and --rtol."),
+        click.option(
+            "--rms-tol", type=number, metavar="X", help="A fixed limit on RMS error over the largest magnitude."
+        ),
+        click.option("--repeats", type=click.IntRange(0), metavar="N", help="Also run N times, and compare the bits."),
+    ]
+    return stacked(options, command)
+
+
+def settled(options: Mapping[str, Any]) -> dict[str, Any]:
+    """With --fp16 and --bf16 folded into --dtype."""
+    asked = {name for name in ("fp16", "bf16") if options.get(name)} | set(filter(None, [options.get("dtype")]))
+    if len(asked) > 1:
+        raise UsageError(f"Both {' and '.join(sorted(asked))} are asked for. Give one precision.")
+    return {**options, "dtype": next(iter(asked), None)}
 
 
 def replay_of(context: click.Context) -> str:
@@ -68,8 +141,9 @@ def replay_of(context: click.Context) -> str:
     words = ["opassay", str(context.command.name), str(context.params["model"])]
     for name, value in context.params.items():
         if name not in ("model", "out", "strict") and value is not None and (name, value) != ("timeout", 600):
+            option = f"--{name.replace('_', '-')}"
             for item in value if isinstance(value, tuple) else [value]:
-                words += [f"--{name.replace('_', '-')}", str(item)]
+                words += [option] * item if isinstance(item, bool) else [option, str(item)]
     return shlex.join(words)
 
 

@@ -2,10 +2,11 @@
 
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
 import click
 
-from opassay.cli.judging import Between, finish, input_options, replay_of
+from opassay.cli.judging import Between, finish, generating_options, replay_of
 from opassay.cli.searching import build_seconds, searching_options
 
 
@@ -16,19 +17,17 @@ from opassay.cli.searching import build_seconds, searching_options
 )
 @click.option("--min-cosine", type=Between(-1, 1), metavar="X", help="The target, against fp32 (default 0.999).")
 @click.option("--backend", metavar="NAME", help="What runs the result for its check (default onnxruntime, or torch).")
-@input_options
+@generating_options
 @searching_options
 def keep_fp32(
     model: Path,
     output: Path,
     min_cosine: float | None,
     backend: str | None,
-    inputs: tuple[str, ...],
-    shape: tuple[str, ...],
     out: Path | None,
     strict: bool,
     timeout: float,
-    seed: int,
+    **given: Any,
 ) -> None:
     """Convert MODEL to fp16, with the fewest nodes left in fp32 that meet the target under faithful rounding.
 
@@ -42,12 +41,11 @@ def keep_fp32(
         terminal = stack.enter_context(closing(Terminal()))
         terminal.progress("reading the model", None)
         runner = stack.enter_context(closing(Backend(backend or default_backend(), build_seconds(timeout))))
-        from opassay.data.model_file import load_model
-        from opassay.engine.request import Request, case_name, gather_inputs
+        from opassay.engine.request import Request, case_name, chosen_inputs, load_models
 
-        original = load_model(model)
+        original = load_models(model, None)[0]
         notes: list[str] = []
-        iterations = gather_inputs(original, inputs, shape, seed, notes)
+        iterations = chosen_inputs(original, given, notes)
         from opassay.engine import fuse_job, keep_job
         from opassay.triage.clock import Clock
 
@@ -62,8 +60,8 @@ def keep_fp32(
             iterations,
             replay,
             min_cosine=min_cosine,
-            seed=seed,
-            guessed=not inputs,
+            seed=given["seed"],
+            guessed=not given["inputs"],
             notes=notes,
         )
         clock = Clock(timeout, terminal.progress)

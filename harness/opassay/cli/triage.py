@@ -13,7 +13,8 @@ from click.core import ParameterSource
 
 from opassay.cli.check import check
 from opassay.cli.fuse import fuse
-from opassay.cli.judging import Between, input_options, replay_of
+from opassay.cli.judging import generating_options, replay_of, settled, verdict_options
+from opassay.cli.programs import program_job
 from opassay.cli.run import run
 from opassay.cli.searching import build_seconds, searching_options
 from opassay.data.errors import UsageError
@@ -26,28 +27,24 @@ if TYPE_CHECKING:
     from opassay.report.terminal import Terminal
 
 _DEFAULT_OUT = Path("opassay-out/triage")
-_TOLERANCE = Between(0, 1e30)
+# A short --timeout is for the search, and a cold compile alone takes minutes.
+_LEAST_PROGRAM_SECONDS = 600.0
 
 
 @click.command(short_help="Find the guilty nodes, pass and cause of a failure, and write a reproducer.")
 @click.argument("model", type=click.Path(path_type=Path), metavar="MODEL|RUN")
-@click.option("--backend", metavar="NAME", help="As for check: onnxruntime (the default), openvino, torch, ...")
-@click.option("--provider", metavar="NAME", help="An execution provider or device, such as CUDA (default CPU).")
-@click.option("--dtype", type=click.Choice(["fp32", "fp16", "bf16", "dlfloat16"]), help="Run in this precision.")
-@input_options
+@verdict_options
+@generating_options
 @click.option(
     "--against", type=click.Path(path_type=Path), metavar="ORIGINAL", help="Find where MODEL departs from it."
 )
 @click.option("--passes", metavar="A,B", help="Apply these passes, as fuse does, and find which of them is wrong.")
-@click.option("--min-cosine", type=Between(-1, 1), metavar="X", help="The precision target, as for check.")
-@click.option("--repeats", type=click.IntRange(0), metavar="N", help="Also run N times, and find what varies.")
-@click.option("--atol", type=_TOLERANCE, metavar="X", help="With --rtol, a fixed tolerance that the model fails.")
-@click.option("--rtol", type=_TOLERANCE, metavar="X", help="If honest rounding is the cause, the right pair is given.")
 @searching_options
 def triage(model: Path, out: Path | None, strict: bool, timeout: float, **options: Any) -> None:
     """Explain why MODEL fails its check, or each failure of a stored RUN (a folder from --out, or its run.json).
 
-    Reproducers and run.json go to --out, or to opassay-out/triage.
+    Reproducers and run.json go to --out, or to opassay-out/triage. If honest rounding fails a fixed tolerance, the
+    one that would be right is given.
     """
     from opassay.data.environment import describe_environment
     from opassay.data.findings import exit_code
@@ -62,7 +59,10 @@ def triage(model: Path, out: Path | None, strict: bool, timeout: float, **option
         option = given[0].replace("_", "-")
         raise UsageError(f"A stored run is triaged with its own options. Leave --{option} out, or give the model.")
     if model.suffix == ".py":
-        raise UsageError(f"Cases are triaged from their run. First do: opassay run {shlex.quote(str(model))} --out DIR")
+        raise UsageError(
+            "A torch program is named as FILE.py:FUNCTION. Cases are triaged from their run. First do: "
+            f"opassay run {shlex.quote(str(model))} --out DIR"
+        )
     if options["against"] and options["passes"]:
         raise UsageError("--passes makes the rewrite that --against takes ready-made. Give one of them.")
     mark_known([])
@@ -98,24 +98,32 @@ class _Search:
         return any(each.clock.interrupted for each in self._begun)
 
     def _triage(self, seconds: float, options: Mapping[str, Any]) -> "Triage":
-        from opassay.data.cases import Fixed
+        from opassay.data.tolerance import Tolerance, tolerance_of
         from opassay.engine.model_triage import Triage
         from opassay.triage.clock import Clock
         from opassay.triage.diagnosis import Reproducers
 
-        atol, rtol = options.get("atol"), options.get("rtol")
-        fixed = None if atol is None and rtol is None else Fixed(atol or 0.0, rtol or 0.0)
-        self._begun.append(Triage(Clock(seconds, self._terminal.progress), Reproducers(self._out), fixed))
+        clock, fixed = Clock(seconds, self._terminal.progress), tolerance_of(options) or Tolerance()
+        self._begun.append(Triage(clock, Reproducers(self._out), fixed.elementwise, fixed.rms))
         return self._begun[-1]
 
     def model(self, path: Path, options: Mapping[str, Any], replay: str, seconds: float = 0) -> list["Finding"]:
         """`options` are those of check, of fuse, or ours."""
         from opassay.data.run_file import prepare_folder
+        from opassay.engine.program_request import program_request
         from opassay.runners.backends import Backend, default_backend
 
+        options = settled(options)
+        if program := program_request(path, options, replay):
+            limit = max(self._timeout, _LEAST_PROGRAM_SECONDS)
+            with program_job(program, options["backend"], limit, self._terminal.progress) as (job, runner):
+                from opassay.engine.program_triage import triage_program
+
+                prepare_folder(self._out)
+                return triage_program(job, runner, self._triage(seconds or self._timeout, {}))
         self._terminal.progress("reading the model", None)
         with closing(Backend(options["backend"] or default_backend(), build_seconds(self._timeout))) as backend:
-            from opassay.engine.request import Request, case_name, gather_inputs, load_models
+            from opassay.engine.request import Request, case_name, chosen_inputs, load_models
 
             model, original = load_models(path, options.get("against"))
             passes = None
@@ -124,7 +132,7 @@ class _Search:
 
                 passes = chosen_passes(options["passes"])
             notes: list[str] = []
-            iterations = gather_inputs(original or model, options["inputs"], options["shape"], options["seed"], notes)
+            iterations = chosen_inputs(original or model, options, notes)
             prepare_folder(self._out)
             chosen: dict[str, Any] = {key: options.get(key) for key in ("dtype", "provider", "min_cosine", "seed")}
             request = Request(case_name(path), model, iterations, replay, original, guessed=not options["inputs"])
@@ -177,7 +185,7 @@ class _Search:
             )
         if name != "run":
             return self.model(options["model"], options, replay, seconds)
-        chosen = {key: options[key] for key in ("device", "seed", "repeats", "rebuilds", "full")}
+        chosen = {key: options[key] for key in ("device", "seed", "repeats", "rebuilds", "full", "models")}
         settings = Settings(tuple(map(str, options["paths"])), timeout=build_seconds(self._timeout), **chosen)
         return self._suites.explain(options["expression"], settings, failures, self._triage(seconds, {}))
 

@@ -26,7 +26,9 @@ def parse_shapes(options: Sequence[str]) -> dict[str, Shape]:
     return shapes
 
 
-def resolve_shapes(specs: Sequence[Spec], given: dict[str, Shape], notes: list[str]) -> dict[str, Shape]:
+def resolve_shapes(
+    specs: Sequence[Spec], given: dict[str, Shape], notes: list[str], batch: int | None = None
+) -> dict[str, Shape]:
     """A size for one input or one named dimension carries over to every input that shares the dimension."""
     by_name = {spec.name: spec for spec in specs}
     free = list(dict.fromkeys(dim for spec in specs for dim in spec.shape or () if isinstance(dim, str) and dim))
@@ -44,6 +46,8 @@ def resolve_shapes(specs: Sequence[Spec], given: dict[str, Shape], notes: list[s
         else:
             known = ", ".join(f"{spec.name} {spec.declared}" for spec in specs) or "none"
             raise UsageError(f"--shape names '{name}', which is no input of the model. Its inputs are: {known}.")
+    if batch:
+        sizes = _batch_sizes(specs, batch, sizes) | sizes
     shapes, guessed = {}, []
     for spec in specs:
         if spec.name in given:
@@ -73,6 +77,27 @@ def resolve_shapes(specs: Sequence[Spec], given: dict[str, Shape], notes: list[s
     return shapes
 
 
+def _batch_sizes(specs: Sequence[Spec], batch: int, sizes: dict[str, int]) -> dict[str, int]:
+    """`sizes` are those from --shape, which go first."""
+    free = [
+        (key, axis, _is_batch(dim, axis, len(spec.shape or ())))
+        for spec in specs
+        for axis, (dim, key) in enumerate(zip(spec.shape or (), _keys(spec), strict=True))
+        if isinstance(dim, str)
+    ]
+    keys = [key for key, _, is_batch in free if is_batch] or [key for key, axis, _ in free if axis == 0]
+    if keys and all(sizes.get(key, batch) != batch for key in keys):
+        raise UsageError(f"--batch {batch} disagrees with --shape, which sets it to {sizes[keys[0]]}. Leave one out.")
+    if not keys and not any(spec.shape and spec.shape[0] == batch for spec in specs):
+        known = ", ".join(f"{spec.name} {spec.declared}" for spec in specs) or "none"
+        raise UsageError(f"The model has no free batch dimension. Its inputs are: {known}. Leave --batch out.")
+    return dict.fromkeys(keys, batch)
+
+
+def _is_batch(name: str, axis: int, rank: int) -> bool:
+    return "batch" in name.lower() or (axis == 0 and rank > 1)
+
+
 def _keys(spec: Spec) -> list[str]:
     """Unnamed free dimensions are taken to agree across inputs of the same rank."""
     shape = spec.shape or ()
@@ -83,7 +108,7 @@ def _guess(name: str, axis: int, rank: int, sizes: dict[str, int]) -> int:
     if len(terms := [term.strip() for term in name.split("+")]) > 1:  # such as "past_length + length"
         return sum(int(term) if term.isdigit() else sizes.setdefault(term, _LENGTH) for term in terms)
     name = name.lower()
-    if "batch" in name or (axis == 0 and rank > 1):
+    if _is_batch(name, axis, rank):
         return _BATCH
     if "channel" in name:
         return _CHANNELS

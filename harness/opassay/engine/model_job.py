@@ -4,23 +4,24 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import replace
 
-from opassay.checks.answer import Answer
+from opassay.checks.answer import Answer, worst_of
+from opassay.checks.fixed import check_fixed
 from opassay.checks.graph import check_accuracy
 from opassay.checks.precision import MIN_COSINE, check_precision
 from opassay.data.binding import are_floats
 from opassay.data.errors import NoTruth, UsageError
-from opassay.data.findings import Finding, Status, gravest
-from opassay.data.model_file import Model
+from opassay.data.findings import Finding, Status
 from opassay.data.regions import Region
 from opassay.engine.model_memo import Memo
 from opassay.engine.model_runs import Results, run_backend, stability, stored_results
 from opassay.engine.model_setup import Setup
-from opassay.engine.request import Feeds, Request
-from opassay.oracle.formats import DeviceFormat, Format
+from opassay.engine.request import Request
+from opassay.oracle.budget import Budget
+from opassay.oracle.formats import DeviceFormat
 from opassay.oracle.graph.emulation import Rounding, emulate
 from opassay.oracle.graph.interpreter import CannotRun, UnknownOperator
 from opassay.oracle.graph.truth import Progress, silent
-from opassay.oracle.sampling import Oracle, PerOutput
+from opassay.oracle.sampling import PerOutput
 from opassay.runners.backends import Backend
 
 
@@ -47,16 +48,24 @@ class _Judge:
     def __init__(self, setup: Setup, memo: Memo, progress: Progress) -> None:
         self.setup, self.memo, self.progress = setup, memo, progress
 
-    def _oracle(self, model: Model, i: int, narrow: Format | None = None, region: Region | None = None) -> Oracle:
-        return self.memo.oracle(self.setup, model, i, narrow, region, self.progress)
+    def _oracle(self, i: int, region: Region | None) -> PerOutput:
+        setup = self.setup
+        if setup.request.program:
+            return setup.request.program.oracle(i)
+        formats = [setup.narrowed.get(spec.name) for spec in setup.judged_by.outputs]
+        oracles = {fmt: self.memo.oracle(setup, setup.judged_by, i, fmt, region, self.progress) for fmt in formats}
+        return PerOutput([oracles[fmt] for fmt in formats], setup.request.glance)
+
+    def _unconverted(self, i: int) -> list[Budget]:
+        """Under a narrower budget, indices that are computed from sizes are those of another model than this one."""
+        if self.setup.request.program:
+            return self.setup.request.program.unconverted(i)
+        return self.memo.oracle(self.setup, self.setup.original, i, None, None, self.progress).budgets()
 
     def findings(self, runs: Sequence[Results]) -> list[Finding]:
-        setup = self.setup
         answers: dict[tuple[int, str], list[Answer]] = {}
-        for i in range(len(setup.request.iterations)):
-            formats = [setup.narrowed.get(spec.name) for spec in setup.judged_by.outputs]
-            oracles = {fmt: self._oracle(setup.judged_by, i, fmt, runs[0].region) for fmt in formats}
-            oracle = PerOutput([oracles[fmt] for fmt in formats], setup.request.glance)
+        for i in range(len(self.setup.request.iterations)):
+            oracle = self._oracle(i, runs[0].region)
             for r, results in enumerate(runs):
                 for check, answer in self._answers(results, i, oracle):
                     answers.setdefault((r, check), []).append(answer)
@@ -67,17 +76,19 @@ class _Judge:
         if trouble and trouble.evidence.get("fault") == "hang":  # The truth might never end either.
             yield "accuracy", trouble
             return
+        check = "accuracy"
         try:
             if trouble:
                 oracle.budgets()  # If the inputs are to blame, this says so.
-            yield "accuracy", trouble or self._accuracy(results, results.outputs[i], oracle)
+            yield check, trouble or self._accuracy(results, i, oracle)
             if self.setup.precision_of(results.region).name in MIN_COSINE:
-                yield "precision", self._precision(results, i)
+                check = "precision"
+                yield check, self._precision(results, i)
         except NoTruth as error:
-            yield "accuracy", trouble or Answer(Status.INCONCLUSIVE, str(error), {})
+            yield check, trouble or Answer(Status.INCONCLUSIVE, str(error), {})
 
-    def _accuracy(self, results: Results, outputs: Feeds, oracle: PerOutput) -> Answer:
-        setup = self.setup
+    def _accuracy(self, results: Results, i: int, oracle: PerOutput) -> Answer:
+        setup, outputs = self.setup, results.outputs[i]
         specs = setup.judged_by.outputs
         for spec in specs if setup.request.original else ():
             got = outputs[spec.name].dtype
@@ -87,7 +98,11 @@ class _Judge:
                     f"Output '{spec.name}' is {got}, and {spec.dtype} in the original.",
                     {"fault": "dtype"},
                 )
-        answer = check_accuracy(outputs, specs, oracle)
+        if setup.request.tolerance:
+            oracle.first_look()  # The truth comes with the first lanes, and is not computed twice.
+            answer = check_fixed(outputs, specs, oracle, self._unconverted(i), setup.request.tolerance)
+        else:
+            answer = check_accuracy(outputs, specs, oracle)
         if setup.request.stored and answer.evidence.get("fault") == "shape":
             raise UsageError(f"{answer.message} Give the inputs and outputs of one and the same run.")
         notes = answer.evidence.setdefault("notes", [])
@@ -101,6 +116,7 @@ class _Judge:
             answer.evidence["kernels"] = dict(placement.kernels)
         if placement and placement.fallback:
             answer.evidence["fallback"] = placement.fallback
+            answer.evidence.update({"widened": placement.widened} if placement.widened else {})
             if answer.status is Status.PASS:
                 message = f"{placement.fallback}, so its result, though within budget, does not answer the question."
                 return replace(answer, status=Status.INCONCLUSIVE, message=message)
@@ -113,9 +129,7 @@ class _Judge:
     def _precision(self, results: Results, i: int) -> Answer:
         setup = self.setup
         feeds = setup.request.iterations[i]
-        # Under a narrower budget, indices that are computed from sizes are those of another model than the fp32 one.
-        full = self._oracle(setup.original, i)
-        truths = {spec.name: budget.truth for spec, budget in zip(setup.original.outputs, full.budgets(), strict=True)}
+        truths = {spec.name: b.truth for spec, b in zip(setup.original.outputs, self._unconverted(i), strict=True)}
         fmt = setup.precision_of(results.region)
         target = MIN_COSINE[fmt.name] if setup.request.min_cosine is None else setup.request.min_cosine
         if isinstance(fmt, DeviceFormat):  # The device hides nothing, and only it can say what overflowed.
@@ -155,12 +169,8 @@ class _Judge:
     def _finding(self, results: Results, check: str, answers: list[Answer]) -> Finding:
         """The worst of the iterations speaks for all."""
         setup = self.setup
-        status = gravest(answer.status for answer in answers)
-        index, answer = max(
-            ((i, a) for i, a in enumerate(answers) if a.status is status),
-            key=lambda pair: pair[1].evidence.get("score", -pair[1].evidence.get("cosine", 0.0)),
-        )
-        notes = list(answer.evidence.get("notes", []))
+        index, answer = worst_of(answers)
+        status, notes = answer.status, list(answer.evidence.get("notes", []))
         if setup.left_in_fp32 and status is Status.PASS and not setup.request.stored:
             operators = ", ".join(sorted(setup.left_in_fp32))
             message = f"{operators} could not be converted to {setup.format.name}, so a pass would not cover them."

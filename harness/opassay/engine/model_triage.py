@@ -39,7 +39,7 @@ from opassay.triage.precision_faults import likeliest, triage_precision
 from opassay.triage.prober import BREAKDOWNS, Prober, is_smooth
 from opassay.triage.rewrite_faults import Rewrite, on_backend, triage_rewrite
 from opassay.triage.specimen import Cause
-from opassay.triage.tolerance import too_tight
+from opassay.triage.tolerance import rms_too_tight, too_tight
 from opassay.triage.trace import Feeds, Trace, trace_of
 from opassay.triage.wiring import Wiring, inlined, name_nodes
 
@@ -49,6 +49,7 @@ _STEADY_RUNS, _UNSTEADY_RUNS = 4, 100
 _HANG_SHARE = 1 / 15
 # In budgets. The first lanes underestimate the noise by far less.
 _PLAIN_FAILURE = 10.0
+_OF_KEEP_FP32 = ("--inputs", "--shape", "--min-cosine", "--batch", "--fill0", "--fill1", "--val-range", "--iterations")
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class Triage:
     clock: Clock
     reproducers: Reproducers
     fixed: Fixed | None = None
+    rms_tol: float | None = None
 
 
 def triage_model(request: Request, backend: Backend, triage: Triage, users_is_original: bool = False) -> list[Finding]:
@@ -220,23 +222,25 @@ class _Job:
         ):
             words = ["opassay", "keep-fp32", str(source.path), "-o", "OUT.onnx"]
             replay = shlex.split(request.replay)
-            passed_on = ("--inputs", "--shape", "--min-cosine")
-            words += [word for i, option in enumerate(replay) if option in passed_on for word in replay[i : i + 2]]
+            words += [word for i, option in enumerate(replay) if option in _OF_KEEP_FP32 for word in replay[i : i + 2]]
             if replay[1:2] != ["run"]:
                 diagnosis.evidence["workaround"] = shlex.join(words)
         return found or list(filter(None, [likeliest(trace, fmt, self.clock)]))
 
     def _tolerance(self, finding: Finding) -> list[Diagnosis]:
-        if not self.triage.fixed or finding.check != "accuracy" or finding.status is not Status.PASS:
+        fixed, rms, original = self.triage.fixed, self.triage.rms_tol, self.request.original
+        if (fixed is None and rms is None) or finding.check != "accuracy" or finding.evidence.get("score", 2) > 1:
             return []
-        original = self.request.original
         (arrays,), placement = self.backend.execute(self.build, [_fed(self.subject, self.feeds)])
         named = dict(zip((spec.name for spec in self.subject.outputs), arrays, strict=True))
-        narrow = self.format if original and self.format.bits < FP32.bits else None
-        truth, region = (original, None) if original else (self.subject, placement.region)
+        truth = original or self.request.model  # A tolerance is held against the model before its conversion.
+        region = placement.region if truth is self.subject else None
+        narrow = self.format if truth is not self.subject and self.format.bits < FP32.bits else None
         oracle = graph_oracle(truth, self.feeds, Coverage(), seed=self.request.seed, narrow=narrow, region=region)
         outputs = [real(to_tensor(named[spec.name])) for spec in truth.outputs]
-        return list(filter(None, [too_tight(outputs, oracle.full(), self.triage.fixed)]))
+        found = [too_tight(outputs, oracle.full(), fixed)] if fixed else []
+        found += [] if rms is None else [rms_too_tight(outputs, oracle.full(), rms)]
+        return list(filter(None, found))
 
 
 def _fed(model: Model, feeds: Feeds) -> Feeds:

@@ -1,18 +1,24 @@
 """A request to check a model, with everything read and matched that can be without torch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opassay.data.binding import bind_inputs, bind_outputs
+from opassay.data.binding import Arrays, bind_inputs, bind_outputs
 from opassay.data.errors import UsageError
+from opassay.data.generation import Generation
 from opassay.data.model_file import Model, load_model
 from opassay.data.shapes import parse_shapes, resolve_shapes
 from opassay.data.tensor_files import read_sources
+from opassay.data.tolerance import Tolerance
 from opassay.oracle.graph.inputs import generate
 from opassay.runners.child import Child
+
+if TYPE_CHECKING:
+    from opassay.engine.program_truth import Truth
 
 Feeds = dict[str, np.ndarray]
 
@@ -39,6 +45,10 @@ class Request:
     """A process for each rebuild."""
     glance: bool = False
     """Stop at the first lanes. A failure is then only a suspicion, for triage to confirm."""
+    tolerance: Tolerance | None = None
+    """It decides accuracy in place of the derived budget."""
+    program: "Truth | None" = None
+    """The torch program that the model was exported from, which gives the truth and the budget."""
 
 
 def case_name(path: Path) -> str:
@@ -50,6 +60,12 @@ def case_name(path: Path) -> str:
 
 
 def load_models(path: Path, against: Path | None) -> tuple[Model, Model | None]:
+    for file in filter(None, (path, against)):
+        if file.suffix.lower() in (".pt2", ".pt", ".pth"):
+            raise UsageError(
+                f"'{file}' is a pickle, which could run code, and is not opened. Export it to ONNX, or write a "
+                "function that returns the module and its inputs, and run: opassay check FILE.py:FUNCTION"
+            )
     model = load_model(path)
     if against is None:
         return model, None
@@ -65,27 +81,46 @@ def load_models(path: Path, against: Path | None) -> tuple[Model, Model | None]:
     return model, original
 
 
+def chosen_inputs(model: Model, options: Mapping[str, Any], notes: list[str]) -> list[Feeds]:
+    """Those that a command's options ask for."""
+    return gather_inputs(model, options["inputs"], options["shape"], options["seed"], notes, Generation.of(options))
+
+
 def gather_inputs(
-    model: Model, inputs: Sequence[str], shapes: Sequence[str], seed: int, notes: list[str]
+    model: Model,
+    inputs: Sequence[str],
+    shapes: Sequence[str],
+    seed: int,
+    notes: list[str],
+    generation: Generation | None = None,
 ) -> list[Feeds]:
+    how = generation or Generation()
     if not inputs:
         notes.append("the inputs were generated; real ones, given with --inputs, may reach more")
-        return [generate(model, resolve_shapes(model.inputs, parse_shapes(shapes), notes), seed)]
-    recorded = read_sources(inputs, "input", [spec.name for spec in model.inputs])
-    if list(recorded) != [""]:
-        raise UsageError(f"'{inputs[0]}' holds a runner's outputs. Give it to --outputs, and its inputs to --inputs.")
+        sizes, ranges = resolve_shapes(model.inputs, parse_shapes(shapes), notes, how.batch), how.ranges(model.inputs)
+        return [generate(model, sizes, seed + i, ranges) for i in range(how.iterations or 1)]
+    if how.given:
+        raise UsageError(f"{how.given[0]} is for generated inputs, and --inputs are judged as given. Leave one out.")
+    recorded = read_inputs(inputs, [spec.name for spec in model.inputs])
     for tensor in model.proto.graph.initializer:
-        for arrays in recorded[""]:
+        for arrays in recorded:
             if tensor.name in arrays and not np.array_equal(arrays[tensor.name], model.array(tensor)):
                 raise UsageError(
-                    f"'{tensor.name}' is a constant of the model, and {_quoted(inputs)} gives it another value. "
+                    f"'{tensor.name}' is a constant of the model, and {quoted(inputs)} gives it another value. "
                     "Remove its initializer to make it an input."
                 )
-    iterations = [bind_inputs(arrays, model.inputs, _quoted(inputs), notes) for arrays in recorded[""]]
+    iterations = [bind_inputs(arrays, model.inputs, quoted(inputs), notes) for arrays in recorded]
     for name, shape in parse_shapes(shapes).items():
         if any(name not in feeds or feeds[name].shape != shape for feeds in iterations):
             raise UsageError(f"--shape {name} disagrees with --inputs, which are judged as given. Leave --shape out.")
     return iterations
+
+
+def read_inputs(inputs: Sequence[str], names: Sequence[str]) -> list[Arrays]:
+    recorded = read_sources(inputs, "input", names)
+    if list(recorded) != [""]:
+        raise UsageError(f"'{inputs[0]}' holds a runner's outputs. Give it to --outputs, and its inputs to --inputs.")
+    return recorded[""]
 
 
 def gather_outputs(model: Model, outputs: Sequence[str], count: int, notes: list[str]) -> dict[str, list[Feeds]]:
@@ -93,14 +128,14 @@ def gather_outputs(model: Model, outputs: Sequence[str], count: int, notes: list
     for iterations in recorded.values():
         if len(iterations) != count:
             raise UsageError(
-                f"{_quoted(outputs)} holds {len(iterations)} set(s) of outputs for {count} set(s) of inputs. "
+                f"{quoted(outputs)} holds {len(iterations)} set(s) of outputs for {count} set(s) of inputs. "
                 "Give the inputs and outputs of one and the same run."
             )
     return {
-        runner: [bind_outputs(arrays, model.outputs, _quoted(outputs), notes) for arrays in iterations]
+        runner: [bind_outputs(arrays, model.outputs, quoted(outputs), notes) for arrays in iterations]
         for runner, iterations in recorded.items()
     }
 
 
-def _quoted(sources: Sequence[str]) -> str:
+def quoted(sources: Sequence[str]) -> str:
     return ", ".join(f"'{source}'" for source in sources)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from opassay.checks.verdict import judge
+from opassay.checks.fixed import largest, relative_rms
+from opassay.checks.verdict import RMS_LIMIT, judge
 from opassay.data.cases import Fixed
 from opassay.oracle.budget import Budget
 from opassay.triage.diagnosis import Diagnosis
@@ -30,6 +31,24 @@ def too_tight(outputs: Sequence[Tensor], budgets: Sequence[Budget], fixed: Fixed
     )
     evidence = {"tolerance": {"atol": right.atol, "rtol": right.rtol}}
     return Diagnosis("accuracy", "", Cause("tolerance", sentence), evidence)
+
+
+def rms_too_tight(outputs: Sequence[Tensor], budgets: Sequence[Budget], limit: float) -> Diagnosis | None:
+    """The same, for a limit on the RMS error over the largest magnitude."""
+    seen = max(relative_rms(y, budget.truth) for y, budget in zip(outputs, budgets, strict=True))
+    if seen <= limit:
+        return None
+    honest = [
+        RMS_LIMIT * float(budget.sigma.nan_to_num(0.0, 0.0).square().mean().sqrt()) / size
+        for budget in budgets
+        if (size := largest(budget.truth))
+    ]
+    right = _rounded_up(max([seen, *honest]))
+    sentence = (
+        f"Honest rounding: the error is within the derived budget, yet rms-tol={limit:g} rejects its RMS of "
+        f"{seen:.2g}; rms-tol={right:g} would be right."
+    )
+    return Diagnosis("accuracy", "", Cause("tolerance", sentence), {"tolerance": {"rms_tol": right}})
 
 
 def _covering(allowed: Tensor, sizes: Tensor) -> Fixed:

@@ -8,6 +8,7 @@ import numpy as np
 from onnx import NodeProto, helper
 
 from opassay.data.binding import Spec, are_floats
+from opassay.data.generation import Range
 from opassay.data.model_file import Model, graphs_of
 from opassay.data.shapes import Shape
 
@@ -18,7 +19,10 @@ _NEED_POSITIVE = {"Log", "Sqrt", "ReduceLogSum"}
 _NEED_UNIT = {"Acos", "Asin", "Atanh"}
 
 
-def generate(model: Model, shapes: Mapping[str, Shape], seed: int) -> dict[str, np.ndarray]:
+def generate(
+    model: Model, shapes: Mapping[str, Shape], seed: int, ranges: Mapping[str, Range] | None = None
+) -> dict[str, np.ndarray]:
+    """Inputs that have one of `ranges` are uniform in it, whatever their use."""
     users: dict[str, list[NodeProto]] = defaultdict(list)
     sizes: dict[str, list[int]] = {}
     for graph in graphs_of(model.proto.graph):
@@ -35,12 +39,21 @@ def generate(model: Model, shapes: Mapping[str, Shape], seed: int) -> dict[str, 
     random = np.random.default_rng(seed)
     feeds = {}
     for spec in model.inputs:
+        if ranges and spec.name in ranges:
+            feeds[spec.name] = np.asarray(_uniform(spec, shapes[spec.name], ranges[spec.name], random), spec.dtype)
+            continue
         uses = _uses(spec.name, users, _CARRIERS)
         later = any(
             n.op_type.startswith("Gather") and i == 1 for n, i in _uses(spec.name, users, _CARRIERS | _ADJUSTERS)
         )
         feeds[spec.name] = np.asarray(_values(spec, shapes[spec.name], uses, sizes, random, later)).astype(spec.dtype)
     return feeds
+
+
+def _uniform(spec: Spec, shape: Shape, span: Range, random: np.random.Generator) -> np.ndarray:
+    if are_floats(spec.dtype) or spec.dtype.kind == "c":
+        return random.uniform(*span, shape)
+    return random.integers(int(span[0]), int(span[1]), shape, endpoint=True)
 
 
 def _uses(name: str, users: Mapping[str, list[NodeProto]], through: set[str]) -> list[tuple[NodeProto, int]]:

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
 from opassay.data.errors import NoTruth, brief
 from opassay.oracle import noise
@@ -44,23 +45,23 @@ class Reference:
         if recording.random and not all(map(same_bits, outputs, record(function, example)[1])):
             raise NoTruth("The reference draws random numbers. Draw them outside and pass them as an argument.")
         self._functional = recording.mutates
-        self._opaque = not self._replays(example, free, recording)
+        self.opaque = not self._replays(example, free, recording)
 
     @property
     def notes(self) -> list[str]:
         notes = []
-        if self._opaque:
+        if self.opaque:
             notes.append("the reference could not be followed step by step, so its budget is measured as a whole")
         if self._narrow_operators:
             notes.append(f"{', '.join(sorted(self._narrow_operators))} has no float64 form and ran as written")
         return notes
 
     def expect(self, arguments: Sequence[Tensor]) -> Expectation:
-        recording, eager = record(self._function, arguments, self._functional and not self._opaque)
+        recording, eager = record(self._function, arguments, self._functional and not self.opaque)
         arguments = [x.contiguous() for x in arguments]
         formats = [format_of(y.dtype) for y in eager]
         evaluate: Evaluate
-        if self._opaque:
+        if self.opaque:
             evaluate = partial(self._evaluate_whole, arguments, eager)
         else:
             steps = [lower(call, self._narrow_operators) for call in recording.calls]
@@ -69,7 +70,7 @@ class Reference:
 
     def _replays(self, example: Sequence[Tensor], free: Sequence[bool], recording: Recording) -> bool:
         """Whether the recording, replayed on other values, gives what the reference gives on them."""
-        vary = free if any(free) else [x.is_floating_point() for x in example]
+        vary = free if any(free) else list(map(_may_be_scaled, example))
         other = [(widen(x) * 0.83).to(x.dtype) if v else x for x, v in zip(example, vary, strict=True)]
         try:
             if self._functional:
@@ -85,7 +86,7 @@ class Reference:
     ) -> list[tuple[Value, Format | None]]:
         def run(*tensors: Tensor) -> list[Tensor]:
             try:
-                with eager_operators(), _default_float64(), _Float64():
+                with eager_operators(), _default_float64(), _WideWeights(), _Float64():
                     return [widen(y) for y in self._function(*(x.clone() for x in tensors))]
             except Exception as error:
                 raise NoTruth(
@@ -123,6 +124,15 @@ def _evaluate_steps(
     return [(values[number], fmt) for number, fmt in zip(recording.outputs, formats, strict=True)]
 
 
+class _WideWeights(TorchFunctionMode):
+    """Convolutions and norms compare the types of their operands before `_Float64` is asked."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not getattr(func, "__name__", "_").endswith("_"):  # Neither in place, nor an attribute.
+            args, kwargs = tree_map_only(Tensor, lambda x: widen(x) if format_of(x.dtype) else x, (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+
 class _Float64(TorchDispatchMode):
     """Keeps every operator in float64. Casts to fp8 still round."""
 
@@ -151,6 +161,11 @@ def _default_float64() -> Iterator[None]:
         yield
     finally:
         torch.set_default_dtype(before)
+
+
+def _may_be_scaled(x: Tensor) -> bool:
+    """A mask is no mask once it is scaled, and may then take another path."""
+    return x.is_floating_point() and not bool(((widen(x) == 0) | (widen(x) == 1)).all())
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
