@@ -1,6 +1,10 @@
 """Findings and runs for the tests of reports."""
 
+import base64
+import io
 from pathlib import Path
+
+from PIL import Image
 
 from opassay.data.findings import Finding, Status
 from opassay.data.run_file import Run
@@ -37,6 +41,11 @@ def run(*findings, **environment):
     return Run(usual | environment, list(findings))
 
 
+def png(colour="red", size=(8, 4), form="PNG", **options):
+    Image.new("RGB", size, colour).save(file := io.BytesIO(), form, **options)
+    return base64.b64encode(file.getvalue()).decode()
+
+
 def hostile_run(text):
     """`text` stands wherever a user's words can."""
     variant = {"backend": text, "dtype": text, "candidate": text}
@@ -44,6 +53,7 @@ def hostile_run(text):
     step = {"index": 1, "after": text, "by": text, "ratio": 2.0}
     trend = {"points": [{"commit": text, "time": text, "value": value} for value in (1.0, 2.0)], "changes": [step]}
     words = {"notes": [text], "replay": text, "log": text, "workaround": text, "fault": text}
+    words |= {"images": [{"label": text, "png": png()}, {"label": text, "png": text}], "caption": text}
     return run(
         finding(text, "fail", text, variant=variant, **words),
         finding(text, "fail", text, "triage", variant, nodes=[text], subgraph=[node], repro=text, explains="accuracy"),

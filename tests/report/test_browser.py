@@ -13,7 +13,7 @@ from opassay.data.run_file import read_run
 from opassay.report.digest import Kind, digest
 from opassay.report.page import render
 from opassay.report.text import printable
-from tests.report.runs import HOSTILE, SAMPLE, hostile_run, run
+from tests.report.runs import HOSTILE, SAMPLE, finding, hostile_run, png, run
 
 pytest.importorskip("playwright")
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="There is no chromium on PATH.")
@@ -128,6 +128,19 @@ def test_in_a_large_run_links_land_and_search_reaches_past_the_matrix(tab, tmp_p
         assert on_screen(tab.locator(f"#{entry.anchor}"))
     tab.fill("#search", entry.test)
     assert tab.locator("#findings p:visible").get_attribute("id") == entry.anchor
+
+
+@pytest.mark.parametrize("size", [DESKTOP, PHONE], ids=["desktop", "phone"])
+def test_images_stand_side_by_side(tab, tmp_path, size):
+    images = [{"label": colour, "png": png(colour, (64, 64))} for colour in ("red", "lime", "blue")]
+    (tmp_path / "page.html").write_bytes(render(digest([run(finding(images=images))]), 4).encode())
+    tab.set_viewport_size(size)
+    tab.goto((tmp_path / "page.html").as_uri())
+    shown = tab.locator("#images img").all()
+    assert len({round(each.bounding_box()["y"]) for each in shown}) == 1
+    middles = [Image.open(io.BytesIO(each.screenshot())).convert("RGB").getpixel((30, 30)) for each in shown]
+    assert middles == [(255, 0, 0), (0, 255, 0), (0, 0, 255)]
+    assert tab.evaluate("document.documentElement.scrollWidth") == size["width"]
 
 
 def test_hostile_text_stays_text(tab, tmp_path):

@@ -50,6 +50,7 @@ def test_a_cell_is_not_green_where_accuracy_was_skipped(report):
         {"ulps": {"format": "fp16", "counts": [], "over": [], "nonfinite": 3, "honest": "nan"}},
         {"scatter": {"true": ["inf"], "got": ["nan"], "worst": 1}},
         {"cosines": {"rows": 1, "lowest": [-1.0]}, "target": 1.0},
+        {"drift": {"errors": [0.0, 1e300, "inf", "nan", -1], "limit": 0.04}},
         {"profile": [{"node": "a", "op": "Add", "max_abs": 0.0, "min_abs": None, "error": "inf"}], "limit": "inf"},
         {"subgraph": [{"name": f"n{i}", "op": "Add", "inputs": ["t0"], "outputs": [f"t{i}"]} for i in range(99)]},
     ],
@@ -66,7 +67,8 @@ def test_a_ratio_with_no_bounds_is_drawn(report):
 
 
 KEYS = sorted(
-    {key for each in read_run(SAMPLE).findings for key in each.evidence} | {"known", "change", "creep", "log"}
+    {key for each in read_run(SAMPLE).findings for key in each.evidence}
+    | {"known", "change", "creep", "log", "images", "png", "label", "caption", "drift", "errors"}
 )
 JUNK = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.sampled_from(["", "nan", "x"]),

@@ -19,6 +19,7 @@ from opassay.data.findings import Finding, Status, explanation
 from opassay.data.speed import duration
 from opassay.report.digest import Digest, Entry, Kind, Level, varied
 from opassay.report.gallery import draw
+from opassay.report.images import stored_images
 from opassay.report.matrix import folds_of, groups_of, matrix_of
 from opassay.report.rates import ratio_in
 from opassay.report.text import clip, counted, number, printable
@@ -61,12 +62,14 @@ def render(digest: Digest, plots: int) -> str:
         if entry.finding.status in (Status.FAIL, Status.ERROR) and not (entry.rates and entry.rates.verdict == "slower")
     ]
     failures = varied(troubles)[:_CARDS]
+    carded = set(failures)
+    pictured = [entry for entry in digest.entries if entry not in carded and stored_images(entry.finding)][:_CARDS]
     groups = groups_of(digest)
     script = _asset("page.js")
     jinja = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_shown
     )
-    helpers = (_facts, _brief, _speeds, _settings, _tally, clip, counted, varied)
+    helpers = (_facts, _brief, _speeds, _settings, _tally, clip, counted, stored_images, varied)
     jinja.globals |= {helper.__name__.lstrip("_"): helper for helper in helpers}
     return jinja.from_string(_asset("page.html")).render(
         digest=digest,
@@ -76,14 +79,15 @@ def render(digest: Digest, plots: int) -> str:
         many=len(digest.platforms) > 1,
         failures=failures,
         more_failures=len(troubles) - len(failures),
-        carded=set(failures),
+        pictured=pictured,
+        carded=carded.union(pictured),
         groups=groups,
         folds=folds_of(groups),
         matrix=matrix_of(groups),
         timed=[entry for entry in digest.entries if entry.rates],
         most_rates=_RATES,
         stepped=[entry for entry in digest.entries if entry.history],
-        gallery=draw(digest, failures, plots),
+        gallery=draw(digest, [*failures, *pictured], plots),
         room=min(_LIST_TEXT // len(digest.entries), _LONGEST),
         style=Markup(_asset("page.css")),
         script=Markup(script),

@@ -24,11 +24,13 @@ from opassay.report.plots.canvas import (
     logarithmic,
     numbers,
     short,
+    span_two_decades,
 )
 from opassay.report.text import number
 
 # Pale blues inside the budget. Beyond it, oranges that darken steadily, so the order holds with no colour at all.
 _HEAT = ("#f1f6fa", "#dcebf5", "#b9d9ee", "#f5b041", "#e68a1a", "#d55e00", "#a63c06", "#6b2206")
+_STEPS = 1000
 
 
 def plots_of(finding: Finding) -> Iterator[Plot]:
@@ -43,6 +45,8 @@ def plots_of(finding: Finding) -> Iterator[Plot]:
         yield partial(_scatter, evidence["scatter"], *names)
     if "cosines" in evidence:
         yield partial(_cosines, evidence["cosines"], number(evidence.get("target")))
+    if "drift" in evidence:
+        yield partial(_drift, evidence["drift"])
 
 
 def _heat_map(heat: Mapping[str, Any], figure: Figure) -> str:
@@ -151,3 +155,26 @@ def _cosines(cosines: Mapping[str, Any], target: float, figure: Figure) -> str:
     axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
     legend(axes)
     return "Cosine against fp32"
+
+
+def _drift(drift: Mapping[str, Any], figure: Figure) -> str:
+    errors, limit = numbers(drift["errors"][:_STEPS]), number(drift.get("limit"))
+    steps, finite = np.arange(1, len(errors) + 1), np.isfinite(errors)
+    # A logarithmic axis has no zero, and fp32 tells nothing finer than this apart.
+    errors, over = np.clip(errors, 1e-8, 1e8), finite & (errors > limit)
+    axes = frame(figure)
+    logarithmic(axes, "y")
+    axes.plot(steps[finite], errors[finite], "-", color=BLUE, linewidth=1)
+    axes.plot(steps[finite & ~over], errors[finite & ~over], "o", color=BLUE, ms=4, mew=0, label="a step")
+    if over.any():
+        axes.plot(steps[over], errors[over], "x", color=VERMILION, ms=6, mew=1.5, label="over")
+    if len(lost := steps[~finite]):
+        edge = axes.get_xaxis_transform()
+        axes.plot(lost, np.ones(len(lost)), "^", color="black", ms=5, transform=edge, clip_on=False, label="NaN, inf")
+    if 0 < limit < 1e8:
+        axes.axhline(limit, color=INK, linestyle=":", linewidth=1.2, label=f"limit {limit:.2g}")
+    span_two_decades(axes)
+    axes.set(xlim=(0.5, max(len(errors), 1) + 0.5), xlabel="step", ylabel="relative error")
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+    legend(axes)
+    return "Drift from the reference"
