@@ -1,0 +1,1 @@
+"""FLUX from prompt to PNG, on exported, fused and checked graphs. See README.md."""
