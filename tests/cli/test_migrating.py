@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import opassay as oa
+from opassay.cli.main import main
 from opassay.data.errors import UsageError
 from opassay.data.generation import Generation
 from opassay.data.model_file import load_model
@@ -142,6 +143,11 @@ def test_a_fixed_batch_is_never_ignored(onnx_file):
 def test_options_that_make_no_sense_are_refused(cli, onnx_file, options, text):
     result = cli("check", onnx_file(TEXT), *options.split())
     assert result.exit_code == 2 and text in result.output
+
+
+def test_a_fill_may_stand_before_the_model():
+    options = main.commands["check"].make_context("check", ["--fill0", "ids", "--fill1", "model.onnx"]).params
+    assert (options["model"].name, options["fill0"], options["fill1"]) == ("model.onnx", ("ids",), ("*",))
 
 
 def test_a_run_with_these_options_is_replayed_and_triaged(cli, onnx_file, tmp_path):

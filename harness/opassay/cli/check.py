@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from opassay.cli.judging import finish, generating_options, judging_options, replay_of, settled, verdict_options
+from opassay.cli.judging import (
+    Filling,
+    finish,
+    generating_options,
+    judging_options,
+    replay_of,
+    settled,
+    verdict_options,
+)
 from opassay.cli.programs import program_job
 from opassay.data.errors import UsageError
 
@@ -16,7 +24,7 @@ if TYPE_CHECKING:
     from opassay.report.terminal import Terminal
 
 
-@click.command(short_help="Judge a backend on an ONNX model, a rewrite, or the builds of a torch program.")
+@click.command(cls=Filling, short_help="Judge a backend on an ONNX model, a rewrite, or the builds of a torch program.")
 @click.argument("model", type=click.Path(path_type=Path))
 @verdict_options
 @click.option(

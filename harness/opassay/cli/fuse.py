@@ -6,10 +6,10 @@ from typing import Any
 
 import click
 
-from opassay.cli.judging import finish, generating_options, judging_options, replay_of
+from opassay.cli.judging import Filling, finish, generating_options, judging_options, replay_of
 
 
-@click.command(short_help="Apply graph passes to an ONNX model, and write the result if it checks out.")
+@click.command(cls=Filling, short_help="Apply graph passes to an ONNX model, and write the result if it checks out.")
 @click.argument("model", type=click.Path(path_type=Path))
 @click.option(
     "-o", "--output", type=click.Path(path_type=Path), required=True, metavar="OUT.onnx", help="What to write."

@@ -24,6 +24,15 @@ class Between(click.FloatRange):
         return number if number == number else self.fail("NaN is not a number.", param, ctx)
 
 
+class Filling(click.Command):
+    """For a command with `generating_options`: in `--fill1 model.onnx`, the model is no input's name."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        pairs = zip(args, [*args[1:], ""], strict=False)
+        bare = ("--fill0", "--fill1")
+        return super().parse_args(ctx, [f"{a}=*" if a in bare and b.endswith(".onnx") else a for a, b in pairs])
+
+
 def stacked(options: Sequence[Callable[..., Any]], command: Callable[..., Any]) -> Callable[..., Any]:
     for option in reversed(options):
         command = option(command)

@@ -6,11 +6,11 @@ from typing import Any
 
 import click
 
-from opassay.cli.judging import Between, finish, generating_options, replay_of
+from opassay.cli.judging import Between, Filling, finish, generating_options, replay_of
 from opassay.cli.searching import build_seconds, searching_options
 
 
-@click.command("keep-fp32", short_help="Convert an ONNX model to fp16, keeping the fewest nodes in fp32.")
+@click.command("keep-fp32", cls=Filling, short_help="Convert an ONNX model to fp16, keeping the fewest nodes in fp32.")
 @click.argument("model", type=click.Path(path_type=Path))
 @click.option(
     "-o", "--output", type=click.Path(path_type=Path), required=True, metavar="OUT.onnx", help="What to write."

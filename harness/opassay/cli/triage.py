@@ -13,7 +13,7 @@ from click.core import ParameterSource
 
 from opassay.cli.check import check
 from opassay.cli.fuse import fuse
-from opassay.cli.judging import generating_options, replay_of, settled, verdict_options
+from opassay.cli.judging import Filling, generating_options, replay_of, settled, verdict_options
 from opassay.cli.programs import program_job
 from opassay.cli.run import run
 from opassay.cli.searching import build_seconds, searching_options
@@ -31,7 +31,7 @@ _DEFAULT_OUT = Path("opassay-out/triage")
 _LEAST_PROGRAM_SECONDS = 600.0
 
 
-@click.command(short_help="Find the guilty nodes, pass and cause of a failure, and write a reproducer.")
+@click.command(cls=Filling, short_help="Find the guilty nodes, pass and cause of a failure, and write a reproducer.")
 @click.argument("model", type=click.Path(path_type=Path), metavar="MODEL|RUN")
 @verdict_options
 @generating_options

@@ -4,13 +4,12 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from opassay.data.findings import Finding, Status
 from opassay.engine.model_triage import Triage, triage_model
 from opassay.engine.program_job import ProgramJob
 from opassay.runners.backends import Backend
 from opassay.triage.diagnosis import Diagnosis
+from opassay.triage.reproducer import as_npz
 from opassay.triage.specimen import Cause
 
 _HONEST = "Honest rounding: the error is within the derived budget, and only the fixed tolerance rejects it."
@@ -64,7 +63,7 @@ def _explained(failure: Finding, located: Sequence[Finding], job: ProgramJob, tr
     if cause.name == "export" and job.exported:
         with triage.reproducers.folder(failure.case, diagnosis) as (draft, final):
             shutil.copytree(job.exported.model.path.parent, draft, dirs_exist_ok=True)
-            np.savez(draft / "inputs.npz", allow_pickle=False, **job.truth.iterations[0])
+            (draft / "inputs.npz").write_bytes(as_npz(job.truth.iterations[0]))
         diagnosis.notes.append(f"the export and its inputs are in {final}")
     answer = diagnosis.answer()
     return [replace(failure, check="triage", message=answer.message, evidence=answer.evidence)]

@@ -74,7 +74,7 @@ def write_model(folder: Path, model: Model, feeds: Mapping[str, np.ndarray] | No
         tensor.CopyFrom(weights.store(array, tensor.name) if weights else numpy_helper.from_array(array, tensor.name))
     write_atomically(folder / name, proto.SerializeToString())
     if feeds is not None:
-        write_atomically(folder / "inputs.npz", _npz(feeds))
+        write_atomically(folder / "inputs.npz", as_npz(feeds))
 
 
 def write_script(folder: Path, build: str, ending: str) -> None:
@@ -96,12 +96,14 @@ def ending_for(folder: Path, outputs: Feeds | None, budgets: Sequence[Budget], d
                 limit = rms(finite(deviation(got, budget.truth) / allowed)) / verdict.score
             if budget.may_break is not None:
                 allowed = allowed.masked_fill(budget.may_break, np.inf)
-            write_atomically(folder / "expected.npz", _npz({"true": budget.truth.numpy(), "allowed": allowed.numpy()}))
+            write_atomically(
+                folder / "expected.npz", as_npz({"true": budget.truth.numpy(), "allowed": allowed.numpy()})
+            )
             return _JUDGED.format(runs=runs, index=index, dtype=dtype, rms_limit=limit)
     return _STEADY.format(runs=runs)
 
 
-def _npz(arrays: Mapping[str, np.ndarray]) -> bytes:
+def as_npz(arrays: Mapping[str, np.ndarray]) -> bytes:
     """Not `np.savez`, which cannot take an array called "file"."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
