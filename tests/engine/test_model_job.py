@@ -144,3 +144,24 @@ def test_openvino_gets_functions_inlined_and_links_resolved(backend, onnx_file, 
     (tmp_path / "weights").rename(tmp_path / "blob")
     (tmp_path / "weights").symlink_to(tmp_path / "blob")
     assert check(path, backend("openvino"))[0].status == "pass"
+
+
+# The square overflows fp16, so the norm gives zeros, and so does all that follows. The lanes end in NaN instead:
+# they add the noise of the true product, and scale that beyond the range.
+VANISHES = """g (float[4, 64] x) => (float[4, 64] y) <float big = {3000}, float k = {K}, int64[1] last = {-1}> {
+    h = Mul(x, big)  s = Mul(h, h)  m = ReduceMean(s, last)  r = Sqrt(m)  n = Div(h, r)
+    p = MatMul(n, w)  q = Mul(p, big)  u = Mul(q, big)  v = Mul(u, big)  t = Sin(v)  z = Sub(t, t)  o = Add(p, z)
+    y = Add(o, k) }"""
+
+
+def test_an_overflow_that_ends_in_wrong_numbers_is_not_blamed_on_the_backend(backend, onnx_file):
+    right = onnx_file(VANISHES.replace("K", "0"), "right.onnx", w=WEIGHTS)
+    for options in ({}, {"against": right}):
+        accuracy, precision = check(right, backend("torch"), dtype="fp16", **options)
+        assert (accuracy.status, precision.status) == ("inconclusive", "fail")
+        assert "overflows fp16" in accuracy.message and accuracy.evidence["overflows"]
+
+
+def test_an_overflow_does_not_excuse_a_result_that_is_wrong_in_another_way(backend, onnx_file):
+    right, wrong = (onnx_file(VANISHES.replace("K", k), f"{k}.onnx", w=WEIGHTS) for k in "03")
+    assert check(wrong, backend("torch"), dtype="fp16", against=right)[0].status == "fail"

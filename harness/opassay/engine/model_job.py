@@ -7,6 +7,7 @@ from dataclasses import replace
 from opassay.checks.answer import Answer, worst_of
 from opassay.checks.fixed import check_fixed
 from opassay.checks.graph import check_accuracy
+from opassay.checks.overflow import may_be_overflow, unless_overflow
 from opassay.checks.precision import MIN_COSINE, check_precision
 from opassay.data.binding import are_floats
 from opassay.data.errors import NoTruth, UsageError
@@ -15,9 +16,9 @@ from opassay.data.regions import Region
 from opassay.engine.model_memo import Memo
 from opassay.engine.model_runs import Results, run_backend, stability, stored_results
 from opassay.engine.model_setup import Setup
-from opassay.engine.request import Request
+from opassay.engine.request import Feeds, Request
 from opassay.oracle.budget import Budget
-from opassay.oracle.formats import DeviceFormat
+from opassay.oracle.formats import FP32, DeviceFormat
 from opassay.oracle.graph.emulation import Rounding, emulate
 from opassay.oracle.graph.interpreter import CannotRun, UnknownOperator
 from opassay.oracle.graph.truth import Progress, silent
@@ -102,7 +103,7 @@ class _Judge:
             oracle.first_look()  # The truth comes with the first lanes, and is not computed twice.
             answer = check_fixed(outputs, specs, oracle, self._unconverted(i), setup.request.tolerance)
         else:
-            answer = check_accuracy(outputs, specs, oracle)
+            answer = self._unless_overflow(check_accuracy(outputs, specs, oracle), outputs, i, oracle)
         if setup.request.stored and answer.evidence.get("fault") == "shape":
             raise UsageError(f"{answer.message} Give the inputs and outputs of one and the same run.")
         notes = answer.evidence.setdefault("notes", [])
@@ -125,6 +126,21 @@ class _Judge:
             answer.evidence["widened"] = placement.widened
             notes.append(f"{placement.widened}; this says nothing of a device that computes in {setup.format.name}")
         return answer
+
+    def _unless_overflow(self, answer: Answer, outputs: Feeds, i: int, oracle: PerOutput) -> Answer:
+        """The witness is the original in this format, so that a wrong rewrite cannot vouch for itself."""
+        setup, request = self.setup, self.setup.request
+        budgets = dict(zip((spec.name for spec in setup.judged_by.outputs), oracle.budgets(), strict=True))
+        if request.program or setup.format.bits >= FP32.bits or not may_be_overflow(answer, budgets):
+            return answer
+        rounding = Rounding()
+        try:
+            original = replace(request, model=setup.original, original=None, dtype=setup.format.name)
+            plain = self.memo.setup(original, self.progress)
+            witness = emulate(plain.subject, plain.subject_feeds(request.iterations[i]), rounding)
+        except UsageError:
+            return answer
+        return unless_overflow(answer, outputs, witness, budgets, rounding.overflows, setup.format)
 
     def _precision(self, results: Results, i: int) -> Answer:
         setup = self.setup

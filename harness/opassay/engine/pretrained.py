@@ -103,12 +103,17 @@ def check_pretrained(
     request = replace(model.request(item), repeats=min(settings.repeats, case.repeats), fresh=fresh[: case.rebuilds])
     fused = {key: value for key, value in variant_of(item, case, settings).items() if key == "graph"}
     findings = check_model(request, backend, shared=model.memo)
-    return [replace(_unless_lacking(finding), variant=finding.variant | fused) for finding in findings]
+    imprecise = any(finding.check == "precision" and finding.status is Status.FAIL for finding in findings)
+    return [replace(_unless_moot(finding, imprecise), variant=finding.variant | fused) for finding in findings]
 
 
-def _unless_lacking(finding: Finding) -> Finding:
-    """A device that does not have the precision is like a backend that is not installed. A failure stands."""
+def _unless_moot(finding: Finding, imprecise: bool) -> Finding:
+    """Skips a doubt that no other run could settle. A failure stands."""
+    if finding.status is not Status.INCONCLUSIVE:
+        return finding
     fallback = finding.evidence.get("fallback")
-    if finding.status is Status.INCONCLUSIVE and fallback and fallback == finding.evidence.get("widened"):
+    if fallback and fallback == finding.evidence.get("widened"):  # Like a backend that is not installed.
         return replace(finding, status=Status.SKIP, message=f"{fallback}.")
+    if imprecise and "overflows" in finding.evidence:  # The failure of its precision says it all.
+        return replace(finding, status=Status.SKIP)
     return finding
