@@ -14,7 +14,10 @@ import transformers
 from benchmarks import commands
 from benchmarks.pretrained import TEXT, Encoder, export_t5
 from benchmarks.rows import Row
+from opassay.checks.precision import row_cosines
+from opassay.data.model_file import load_model
 from opassay.data.run_file import read_run
+from opassay.oracle.graph.emulation import Rounding, emulate
 
 NAME = "google/flan-t5-small"
 UNSEEN = [
@@ -45,6 +48,14 @@ def export(folder, feeds):
 def cosine(converted, original, inputs):
     found, _ = commands.check(converted, "--against", original, "--dtype", "fp16", "--inputs", inputs)
     return found["precision"].evidence["cosine"], all(finding.status != "fail" for finding in found.values())
+
+
+def by_kind(converted, original, feeds):
+    """The cosines of the text's own tokens, and those of the padding, whose rows nobody reads."""
+    (got,), (true,) = (emulate(load_model(path), feeds, Rounding()).values() for path in (converted, original))
+    cosines = row_cosines(torch.from_numpy(got), torch.from_numpy(true)).numpy()
+    real = feeds["attention_mask"].ravel() == 1
+    return cosines[real], cosines[~real]
 
 
 def peer(folder):
@@ -82,14 +93,16 @@ def measure():
             f"onnxconverter-common takes {peer_seconds:.0f} s, and its model scores {peer_cosine:.3f} under rounding",
             {"peer_said": said},
         )
-        found = []
+        found, kinds = [], []
         for texts in UNSEEN:
-            tokens(texts, folder / "unseen.npz")
+            kinds.append(by_kind(half, path, tokens(texts, folder / "unseen.npz")))
             found.append(cosine(half, path, folder / "unseen.npz"))
+    real, padding = map(np.concatenate, zip(*kinds, strict=True))
     yield Row(
         f"Its result on {sum(map(len, UNSEEN))} texts that the search did not see, under `opassay check`",
         "cosine at least 0.999",
-        f"lowest cosine {min(value for value, _ in found):.6f}",
+        f"lowest cosine {min(value for value, _ in found):.6f}; that of the {len(real)} real tokens is "
+        f"{real.min():.6f}, and {(padding < 0.999).sum()} of the {len(padding)} rows of padding miss the target",
         all(passed for _, passed in found),
         details={"cosines": [value for value, _ in found]},
     )
