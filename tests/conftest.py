@@ -14,9 +14,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # The workers already fill the cores.
     os.environ["OMP_NUM_THREADS"] = "1"
 
 
-@pytest.fixture(scope="session", autouse=True)
-def interpreter_without_a_gpu():
-    """Triton reads this when it is first imported, so no test module imports it at its top."""
+def pytest_collectstart():
+    """Triton reads this when it is first imported, which transformers and diffusers do by themselves."""
     import torch
 
     if not torch.cuda.is_available():

@@ -171,6 +171,7 @@ def test_pytest_benchmark_shows_the_cases(here, pytester, monkeypatch):
     pytest.importorskip("pytest_benchmark")
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(timing_job, "impossible", lambda *_: None)
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # Under xdist, pytest-benchmark turns itself off.
     pytester.makepyfile(benchmarked_cases=CASES)
     options = ["-p", "opassay.plugin", "-k", "not cached", "--benchmark-max-time=0.001"]
     result = pytester.runpytest_inprocess(*options, "--benchmark-only", "--benchmark-json=out.json")

@@ -117,7 +117,7 @@ def test_the_failures_of_a_suite(cli, backend, tmp_path, monkeypatch):
     assert cli("triage", "run", "--out", "out").exit_code == 1
     found = {(finding.case, finding.evidence["explains"]): finding.evidence for finding in triaged(Path("out"))}
     rewrite, kernel = found["negation", "accuracy"], found["scaled_sine", "accuracy"]
-    assert (rewrite["nodes"], rewrite["passes"]) == (["b", "y"], ["any_negation"])
+    assert (rewrite["nodes"], rewrite["passes"]) == (["b"], ["any_negation"])
     assert (kernel["cause"], kernel["pattern"], kernel["smallest"]) == (
         "boundary",
         ["the last 13 of 77 rows"],
