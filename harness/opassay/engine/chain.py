@@ -29,6 +29,8 @@ _REPORTS = {
     "html": "report.html",
 }
 _LOG_LINES = 20
+# Page faults are half the time of a check on large tensors. Timing keeps the allocator that users have.
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 class Chain:
@@ -110,12 +112,13 @@ class Chain:
         """The exit status, and the end of what it wrote to standard error."""
         self._say(f"$ {shlex.join(['opassay', *arguments])}")
         log = deque[str](maxlen=_LOG_LINES)
+        defaults = {} if arguments[0] == "bench" else _HUGE_PAGES
         with subprocess.Popen(
             [sys.executable, "-P", "-m", "opassay", *arguments],
             stdin=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             errors="replace",
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            env={**defaults, **os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
             process_group=0,  # So that Ctrl-C reaches it once, through `stop`.
             preexec_fn=partial(follow_parent, signal.SIGINT),
         ) as self._process:
