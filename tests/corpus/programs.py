@@ -65,6 +65,27 @@ half_compile = planted(lambda y, x: y.half(), compiling)
 mutating_compile = planted(overwrite, compiling)
 
 
+def channels_last(fault=lambda y: y):
+    """`fault` strikes only the code that is compiled for that layout."""
+    conv = nn.Conv2d(3, 4, 3)
+
+    def function(scale, x):
+        y = conv(x) * scale
+        return fault(y) if compiling() and x.is_contiguous(memory_format=torch.channels_last) else y
+
+    return function, (torch.rand(4, 1, 1), torch.randn(2, 3, 5, 6).to(memory_format=torch.channels_last))
+
+
+def wrong_in_channels_last():
+    return channels_last(lambda y: y * 1.001)
+
+
+def from_torch_export():
+    """As `torch.export.load(file).module()` gives it."""
+    module, x = block()
+    return torch.export.export(module.eval(), (x,)).module(), x
+
+
 def partly_compiled():
     return block(left_to_eager)
 

@@ -88,6 +88,10 @@ def test_a_wrong_export_fails_although_the_backend_runs_it_correctly(job, backen
         ("scaled_compile", "compile", "fail", "the budget"),
         ("half_compile", "compile", "fail", "as float16"),
         ("mutating_compile", "compile", "fail", "changes its input 'x'"),
+        ("channels_last", "compile", "pass", ""),
+        ("wrong_in_channels_last", "compile", "fail", "the budget"),
+        slow("from_torch_export", "export", "pass", ""),
+        ("from_torch_export", "compile", "pass", ""),
         ("partly_compiled", "compile", "inconclusive", "left tanh to eager"),
         ("not_compiled", "compile", "inconclusive", "Nothing was compiled"),
         ("broken_graph", "compile", "pass", ""),
@@ -205,6 +209,10 @@ def arrays(): return torch.nn.ReLU(), torch.ones(3).numpy()
 def misshapen(): return torch.nn.Linear(4, 4), torch.ones(3)
 def silent(): return (lambda x: None), torch.ones(3)
 def integers(): return torch.neg, torch.arange(3)
+def scripted(): return torch.jit.script(torch.nn.ReLU()), torch.ones(3)
+def lazy(): return torch.nn.LazyLinear(4), torch.ones(3)
+def sparse(): return (lambda x: x.to_sparse()), torch.ones(3)
+def closure(linear=torch.nn.Linear(3, 3)): return (lambda x: linear(x)), torch.ones(3)
 """
 
 
@@ -223,6 +231,10 @@ def integers(): return torch.neg, torch.arange(3)
         ("bad:arrays", "no torch tensor"),
         ("bad:misshapen", "in eager fp32, raised RuntimeError"),
         ("bad:silent", "returns no tensor"),
+        ("bad:scripted", "Return the eager module"),
+        ("bad:lazy", "Call it once"),
+        ("bad:sparse", "'output' is not a dense tensor"),
+        ("bad:closure --fp16", "only its inputs were cast"),
         ("bad:integers --fp16", "no float parameter or input"),
         ("bad:integers --batch 2", "function gives its inputs"),
         ("bad:integers --against model.onnx", "for ONNX files"),

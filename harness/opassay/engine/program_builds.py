@@ -52,6 +52,7 @@ class _Flat(torch.nn.Module):
     def __init__(self, program: Program, seen: list[str]) -> None:
         super().__init__()
         self.model = program.module  # So that the weights keep their names.
+        self.training = False  # `eval` would reach the program, which may refuse it.
         self._call = lambda tensors: _flat_call(program, tensors, seen)
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -72,7 +73,7 @@ def export(path: Path) -> list[str]:
     names, tensors = list(program.inputs), [x.clone() for x in program.inputs.values()]
     try:
         with torch.no_grad():
-            flat = _Flat(program, seen).eval()
+            flat = _Flat(program, seen)
             exporting.export(flat, tensors, path, names, output_names=list(program.first.outputs), **options)
     except Exception as error:
         raise Refusal(
@@ -130,12 +131,12 @@ def compiled(iterations: Sequence[Feeds]) -> Compiled:
     torch._dynamo.reset()
     function = _held[0].compiled = torch.compile(program.function, backend=census.backend, dynamic=False)
     for feeds in iterations:
-        given, inputs = tensors_for(program, feeds), tensors_for(program, feeds)
+        given, inputs = tensors_for(program, feeds), _inputs(feeds)
         result.outputs.append(arrays_of(_run(function, inputs)))
         result.changed += [
             k for k, x in given.items() if k not in program.first.written and not same_bits(x, inputs[k])
         ]
-    result.graphs, inputs = 0, tensors_for(program, iterations[0])
+    result.graphs, inputs = 0, _inputs(iterations[0])
     with census:
         _run(function, inputs)
     return result
@@ -145,7 +146,12 @@ def digests(feeds: Feeds, count: int) -> list[str]:
     """Of further runs of the last build."""
     held = _held[0]
     assert held.compiled is not None
-    return [digest(list(_run(held.compiled, tensors_for(held.program, feeds)).values())) for _ in range(count)]
+    return [digest(list(_run(held.compiled, _inputs(feeds)).values())) for _ in range(count)]
+
+
+def _inputs(feeds: Feeds) -> dict[str, Tensor]:
+    program = _held[0].program
+    return program.laid_out(tensors_for(program, feeds))
 
 
 def _run(function: Callable[..., Any], inputs: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -5,7 +5,7 @@ import inspect
 import random
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from numbers import Number
@@ -46,6 +46,8 @@ class Program:
     leaves: Sequence[Any]
     tree: TreeSpec
     """With `leaves`, the positional and keyword arguments in which the inputs lie."""
+    layouts: Mapping[str, Sequence[int]]
+    """For each input that was not contiguous, its dimensions as they lay in memory, the outermost first."""
     notes: Sequence[str] = ()
 
     @property
@@ -66,6 +68,8 @@ class Program:
             found = dict(self._named(self.function, copies))
         written = [name for name, x in copies.items() if x._version or not same_bits(x, self.inputs[name])]
         unjudged = [name for name, y in found.items() if not isinstance(y, Tensor)]
+        if odd := [name for name, y in found.items() if isinstance(y, Tensor) and not _is_dense(y)]:
+            raise UsageError(f"The program's '{odd[0]}' is not a dense tensor of plain numbers. Return it as one.")
         return Run(_tensors(found, copies, written), written, unjudged)
 
     def call(self, function: Function, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -76,6 +80,14 @@ class Program:
         with plain_eager():
             inputs = {name: x.clone() for name, x in zip(self.inputs, tensors, strict=True)}
             return list(self.call(self.function, inputs).values())
+
+    def laid_out(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """As its function gave them: a compiler writes other code for a channels-last or a transposed input."""
+        moved = {
+            name: inputs[name].permute(*order).contiguous().permute(*map(order.index, range(len(order))))
+            for name, order in self.layouts.items()
+        }
+        return {**inputs, **moved}
 
     def _named(self, function: Function, inputs: Mapping[str, Tensor]) -> Iterator[tuple[str, Any]]:
         supply = iter(inputs.values())
@@ -99,6 +111,15 @@ class Program:
         program = replace(self, function=function, inputs=inputs, notes=notes)
         if program.format.name != dtype:
             raise UsageError(f"The program has no float parameter or input to cast to {dtype}. Leave --dtype out.")
+        if self.module is None:
+            _ = self.first
+            try:
+                _ = program.first
+            except UsageError as error:
+                raise UsageError(
+                    f"{str(error).removesuffix(' Mend it.')} It is no module, so only its inputs were cast. "
+                    "Return a module that holds its weights."
+                ) from error
         return program
 
 
@@ -116,11 +137,23 @@ def load_program(source: Source) -> Program:
     args = list(given) if isinstance(given, tuple | list) else [] if isinstance(given, Mapping) else [given]
     kwargs = dict(given) if isinstance(given, Mapping) else {}
     notes, module = [], _module_of(function)
+    if isinstance(function, torch.jit.ScriptFunction) or isinstance(module, torch.jit.ScriptModule):
+        raise UsageError(f"'{source.address}' returns TorchScript, which neither build takes. Return the eager module.")
+    if module is not None and any(map(torch.nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
+        raise UsageError(f"'{source.address}' returns a lazy module with no weights yet. Call it once, and return it.")
     if module is not None and any(part.training for part in module.modules()):
-        module.eval()
-        notes.append("the module was in training mode, and was judged in eval mode")
+        # What `torch.export` made refuses: its mode is part of its graph.
+        with users_code("The module's eval()"), suppress(NotImplementedError):
+            module.eval()
+            notes.append("the module was in training mode, and was judged in eval mode")
     leaves, tree = tree_flatten((args, kwargs))
-    return Program(function, _inputs(function, args, kwargs), leaves, tree, notes)
+    inputs = _inputs(function, args, kwargs)
+    layouts = {
+        name: sorted(range(x.ndim), key=x.stride, reverse=True)
+        for name, x in zip(inputs, (leaf for leaf in leaves if isinstance(leaf, Tensor)), strict=True)
+        if not x.is_contiguous() and all(x.stride())
+    }
+    return Program(function, inputs, leaves, tree, layouts, notes)
 
 
 def _factory(source: Source) -> Callable[[], Any]:
@@ -163,13 +196,17 @@ def _inputs(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     inputs: dict[str, Tensor] = {}
     for name, value in (*((names[i] if i < len(names) else f"arg{i}", x) for i, x in enumerate(args)), *kwargs.items()):
         for i, x in enumerate(leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)):
-            if x.layout is not torch.strided or x.is_complex() or x.is_meta or x.is_quantized:
+            if x.is_complex() or not _is_dense(x):
                 raise UsageError(f"Input '{name}' is not a dense tensor of real numbers. Pass it as one.")
             key = _unique(str(name) if x is value else f"{name}.{i}", set(inputs))
             inputs[key] = x.detach().clone(memory_format=torch.contiguous_format)
     if not inputs:
         raise UsageError(f"There is no torch tensor among the program's inputs. {_RETURN}")
     return inputs
+
+
+def _is_dense(x: Tensor) -> bool:
+    return x.layout is torch.strided and not (x.is_meta or x.is_quantized or x.is_nested)
 
 
 def _parts(value: Any, name: str, above: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
