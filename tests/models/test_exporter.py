@@ -1,5 +1,7 @@
 """Small seeded models of the real classes, from folders."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -19,7 +21,7 @@ def transformers():
 
 
 def export(folder, **keys):
-    from opassay.models.exporter import write_export
+    from opassay.models.no_pickles import write_export
 
     case = ModelCase("mine", ".", folder, **keys)
     (folder / "out").mkdir(exist_ok=True)
@@ -50,6 +52,27 @@ def test_a_pickle_is_not_opened(tmp_path, transformers, monkeypatch):
     monkeypatch.setattr(torch, "load", lambda *args, **options: pytest.fail("It was unpickled."))
     with pytest.raises(UsageError, match="needs safetensors"):
         export(tmp_path)
+
+
+@pytest.mark.parametrize("pointer", ["config", "index"])
+def test_a_pickle_that_a_folder_points_to_is_not_opened(tmp_path, transformers, pointer):
+    model = transformers.BertModel(transformers.BertConfig(vocab_size=32, **SMALL))
+    torch.save(model.state_dict(), tmp_path / "adapter_model.bin")
+    config = model.config.to_dict() | ({"transformers_weights": "adapter_model.bin"} if pointer == "config" else {})
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    index = {"metadata": {}, "weight_map": dict.fromkeys(model.state_dict(), "adapter_model.bin")}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(UsageError, match="which is a pickle"):
+        export(tmp_path)
+
+
+def test_named_inputs_reach_the_exporter(tmp_path, transformers):
+    from opassay.models.exports import exported
+
+    transformers.BertModel(transformers.BertConfig(vocab_size=32, **SMALL)).save_pretrained(tmp_path / "bert")
+    np.save(tmp_path / "ids.npy", np.arange(12).reshape(2, 6))
+    made = exported(ModelCase("mine", "bert", tmp_path, inputs=("input_ids=ids.npy",)), 60)
+    assert np.load(made.inputs[0])["input_ids"].shape == (2, 6)
 
 
 def test_a_broken_image_is_named(tmp_path, transformers):

@@ -43,6 +43,7 @@ def test_other_inputs_are_another_plan(project):
         ('[tool.opassay.models]\nmine = "me/mine"', "source = "),
         ('[[tool.opassay.models]]\nsource = "me/mine"', "source = "),
         ('[tool.opassay.model.mine]\nsource = "me/mine"', "tool.opassay.models.NAME"),
+        ('tool = "opassay"', "is not a table"),
         ('[tool.opassay.models."a b"]\nsource = "me/mine"', "cannot be selected"),
         (f'{MINE}dtype = "fp16"', "unknown key 'dtype'. Use dtypes"),
         (f'{MINE}dtypes = ["half"]', "Give fp32, fp16 or bf16"),

@@ -74,6 +74,15 @@ def test_overflow_fails_precision_and_an_unfused_model_is_checked_once(project, 
     assert "No pass fires" in found["onnxruntime", "fp32", "fused", "accuracy"].message
 
 
+def test_an_input_may_be_named_in_the_table(project, cli, onnx_file, monkeypatch):
+    np.save("values.npy", np.linspace(1, 2, 8, dtype=np.float32))
+    model = onnx_file("g (float[8] x) => (float[8] y) { y = Sin(x) }")
+    project(table(model, backends="onnxruntime", dtypes="fp32", passes=[], rebuilds=0, inputs="x=values.npy"))
+    Path("below").mkdir()
+    monkeypatch.chdir("below")
+    assert cli("run", "--model", "mine").exit_code == 0
+
+
 def test_a_model_that_cannot_be_downloaded_is_skipped_and_a_missing_folder_is_an_error(project, cli, monkeypatch):
     hub = pytest.importorskip("huggingface_hub")
 
@@ -81,7 +90,12 @@ def test_a_model_that_cannot_be_downloaded_is_skipped_and_a_missing_folder_is_an
         raise OSError("no route to the hub")
 
     monkeypatch.setattr(hub, "hf_hub_download", offline)
-    for source, status, text in (("me/mine", "skip", "no route to the hub"), ("./absent", "error", "does not exist")):
+    Path("models").mkdir()
+    for source, status, text in (
+        ("me/mine", "skip", "no route to the hub"),
+        ("./absent", "error", "does not exist"),
+        ("models/mistyped", "error", "does not exist"),
+    ):
         assert cli("run", "--model", source, "-k", "onnxruntime", "--out", "out").exit_code == 2
         assert {(f.status, text in f.message) for f in statuses().values()} == {(status, True)}
 
@@ -113,6 +127,15 @@ def test_an_export_is_made_once_and_again_when_it_is_stale_or_damaged(tmp_path, 
     assert count(case) == ("whole", 2) and count(replace(case, text=("other",))) == ("whole", 3)
     (tmp_path / "model.safetensors").write_text("new weights")
     assert count(case) == ("whole", 4)
+    (tmp_path / "arrays").mkdir()
+    np.save(file := tmp_path / "arrays/a.npy", np.ones(2))
+    named, folder = replace(case, inputs=("x=arrays/a.npy",)), replace(case, inputs=("arrays",))
+    assert count(named) == count(named) == ("whole", 5)
+    assert count(replace(case, inputs=("y=arrays/a.npy",))) == ("whole", 6)
+    np.save(file, np.zeros(2))
+    assert (count(named), count(folder)) == (("whole", 7), ("whole", 8))
+    file.rename(file.with_name("b.npy"))
+    assert count(folder) == ("whole", 9)
 
 
 def test_minilm_from_the_hub(project, cli):

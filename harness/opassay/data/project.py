@@ -19,4 +19,7 @@ def read_project(what: str) -> tuple[Any, Path]:
         document = tomllib.loads(content.decode("utf-8-sig")) if b"opassay" in content else {}
     except (OSError, ValueError) as error:
         raise UsageError(f"Cannot read the {what} in '{path}': {brief(error)}. Mend that file.") from None
-    return document.get("tool", {}).get("opassay", {}), path
+    tools = document.get("tool", {})
+    if not isinstance(tools, dict):
+        raise UsageError(f"Cannot read the {what} in '{path}': `tool` is not a table. Write [tool.opassay].")
+    return tools.get("opassay", {}), path

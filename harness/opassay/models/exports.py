@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from opassay.runners.backends import NotInstalled
 from opassay.runners.child import Breakdown, Child
 from opassay.runners.protocol import NoSuchDevice, Refusal
 
-_EXPORTER = "opassay.models.exporter:write_export"
+_EXPORTER = "opassay.models.no_pickles:write_export"
 _EXPORTING = ("torch", "transformers", "onnx", "onnxscript")
 # A download is no hang of a backend's, so it does not have to fit --timeout.
 _LEAST_SECONDS = 3600.0
@@ -34,7 +34,7 @@ class Export:
 
 
 def exported(case: ModelCase, timeout: float) -> Export:
-    given = [str(case.path(name)) for name in case.inputs]
+    given = [f"{name}{path}" for name, path in _inputs(case)]
     if file := onnx_file(case):
         if case.text or case.images or case.audio:
             raise UsageError(f"'{file}' has no tokenizer or processor. Give its arrays with `inputs`.")
@@ -45,13 +45,22 @@ def exported(case: ModelCase, timeout: float) -> Export:
     folder = _cache() / f"{case.name}-{_digest(case, source)}"
     try:
         if not _is_whole(folder):
-            _make(case, source, folder, timeout)
+            _make(replace(case, inputs=given, base=Path()) if given else case, source, folder, timeout)
         notes = json.loads((folder / "export.json").read_bytes())["notes"]
     except OSError as error:
         raise UsageError(
             f"Cannot keep an export in '{folder}': {error.strerror or error}. Set OPASSAY_CACHE to a writable folder."
         ) from None
     return Export(folder / "model.onnx", [str(folder / "inputs.npz")], notes)
+
+
+def _inputs(case: ModelCase) -> list[tuple[str, Path]]:
+    """Each with its `NAME=`, if it has one."""
+    parts = [(text, *text.partition("=")) for text in case.inputs]
+    return [
+        (f"{name}=", case.path(rest)) if equals and not case.path(text).exists() else ("", case.path(text))
+        for text, name, equals, rest in parts
+    ]
 
 
 def _cache() -> Path:
@@ -61,12 +70,15 @@ def _cache() -> Path:
 
 def _digest(case: ModelCase, source: Source) -> str:
     """Of everything that an export depends on, our own code for it included."""
-    given = [case.path(name) for name in (*case.images, *case.audio, *case.inputs)]
+    inputs = _inputs(case)
+    given = [*map(case.path, (*case.images, *case.audio)), *(path for _, path in inputs)]
     here = Path(__file__).parent
     ours = [here / "exporter.py", here / "feeding.py", here.parent / "runners/exporting.py"]
     files = [file for path in (*given, *ours) for file in (sorted(path.rglob("*")) if path.is_dir() else [path])]
     parts = [source.location, source.state, case.architecture, case.text, *map(metadata.version, _EXPORTING)]
     parts += [digest_of(file) for file in files if file.is_file()]
+    # An array may have its name from `NAME=`, or from its file in a folder.
+    parts += [(name, *sorted(file.name for file in path.rglob("*"))) for name, path in inputs]
     return hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest()
 
 

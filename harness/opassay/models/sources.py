@@ -43,10 +43,14 @@ def locate(case: ModelCase) -> Source:
         raise UsageError(f"'{folder}' {problem}. Give a folder that `save_pretrained` wrote, or an ONNX file.")
     os.environ.update(HUB_SETTINGS)
     from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import HFValidationError
 
     try:  # With no network, this falls back on the hub's own cache.
         commit = Path(hf_hub_download(case.source, "config.json", revision=case.revision)).parent.name
     except Exception as error:  # The hub's client, its HTTP library and the system each have errors of their own.
+        # A skip would let a mistyped folder go unchecked for ever.
+        if isinstance(error, HFValidationError) or ("/" in case.source and folder.parent.is_dir()):
+            raise UsageError(f"'{folder}' does not exist, and {undownloadable(case.source, error)}") from None
         raise NotInstalled(undownloadable(case.source, error)) from None
     return Source(case.source, commit, commit)
 
