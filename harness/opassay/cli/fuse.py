@@ -53,11 +53,11 @@ def fuse(
         original, chosen = load_models(model, None)[0], chosen_passes(passes)
         notes: list[str] = []
         iterations = chosen_inputs(original, given, notes)
-        from opassay.engine import fuse_job
+        from opassay.engine import drafts, fuse_job
 
         if out:
             prepare_folder(out)
-        fuse_job.require_target(output, original)
+        drafts.require_target(output, original)
         runner.require()
         replay = replay_of(click.get_current_context())
         seed, guessed = given["seed"], not given["inputs"]

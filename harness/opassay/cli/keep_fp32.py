@@ -46,12 +46,12 @@ def keep_fp32(
         original = load_models(model, None)[0]
         notes: list[str] = []
         iterations = chosen_inputs(original, given, notes)
-        from opassay.engine import fuse_job, keep_job
+        from opassay.engine import drafts, keep_job
         from opassay.triage.clock import Clock
 
         if out:
             prepare_folder(out)
-        fuse_job.require_target(output, original)
+        drafts.require_target(output, original)
         runner.require()
         replay = replay_of(click.get_current_context())
         request = Request(

@@ -1,6 +1,5 @@
 """Applies passes to a model file, checks the result against the original, and writes it if it holds."""
 
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -15,6 +14,7 @@ from opassay.data.errors import UsageError
 from opassay.data.findings import Finding, Status, exit_code
 from opassay.data.model_file import Model, external_files, invalidity, load_model
 from opassay.data.passes import Account, Pass, opened
+from opassay.engine.drafts import accept, folder_beside, weights_of
 from opassay.engine.model_job import check_model
 from opassay.engine.request import Request
 from opassay.oracle.graph.interpreter import UnknownOperator
@@ -24,17 +24,6 @@ from opassay.runners.backends import Backend, default_backend
 
 # Distinct reasons that are shown. run.json has every refusal.
 _SHOWN = 20
-
-
-def require_target(target: Path, original: Model) -> None:
-    """Find out that the result cannot be written before the work is done, not after."""
-    if target.is_dir() or not target.parent.is_dir():
-        problem = "is a folder" if target.is_dir() else "is in a folder that does not exist"
-        raise UsageError(f"'{target}' {problem}. Give -o the name of a file to write.")
-    if {target.resolve(), weights_of(target).resolve()} & {
-        p.resolve() for p in (original.path, *external_files(original))
-    }:
-        raise UsageError(f"Writing '{target}' would destroy the original or its weights. Give -o another name.")
 
 
 def fuse(
@@ -68,25 +57,15 @@ def fuse(
             devices.pop(each.backend, None)  # All that was placed has been taken back.
     if not any(finding.evidence["fired"] for finding in findings):
         model = opened(original)  # A pass may tidy a model in which it then finds nothing.
-    try:
-        # Beside the target, so that moving it into place is atomic.
-        with tempfile.TemporaryDirectory(prefix=".opassay-", dir=target.parent) as folder:
-            draft = Path(folder) / target.name
-            weights = weights_of(draft).name if external_files(original) else None
-            ir.save(model, draft, format="protobuf", external_data=weights)
-            result = replace(request, model=load_model(draft), original=original)
-            findings += _all_checked(result, backend, list(devices), progress)
-            if written := not exit_code(findings, strict):
-                if weights_of(draft).exists():
-                    weights_of(draft).replace(weights_of(target))
-                draft.replace(target)
-    except OSError as error:
-        raise UsageError(f"Cannot write '{target}': {error.strerror or error}. Give -o a writable place.") from None
+    with folder_beside(target) as folder:
+        draft = folder / target.name
+        weights = weights_of(draft).name if external_files(original) else None
+        ir.save(model, draft, format="protobuf", external_data=weights)
+        result = replace(request, model=load_model(draft), original=original)
+        findings += _all_checked(result, backend, list(devices), progress)
+        if written := not exit_code(findings, strict):
+            accept(draft, target)
     return findings, written
-
-
-def weights_of(path: Path) -> Path:
-    return path.with_name(f"{path.name}.data")
 
 
 def _finding(case: str, name: str, account: Account, more: Mapping[str, Any]) -> Finding:

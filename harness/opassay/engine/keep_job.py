@@ -1,6 +1,5 @@
 """Converts a model to fp16 with the fewest nodes left in fp32, checks the result, and writes it if it holds."""
 
-import tempfile
 from collections import Counter
 from dataclasses import replace
 from functools import partial
@@ -14,7 +13,7 @@ from opassay.data.errors import NoTruth, UsageError
 from opassay.data.findings import Finding, Status, exit_code
 from opassay.data.model_file import Model, external_files, graphs_of, invalidity, load_model
 from opassay.data.weights import WeightFile
-from opassay.engine.fuse_job import weights_of
+from opassay.engine.drafts import accept, folder_beside, weights_of
 from opassay.engine.model_job import check_model
 from opassay.engine.request import Request
 from opassay.oracle.formats import FP16, FP32
@@ -43,24 +42,18 @@ def keep_fp32(
     if problem := invalidity(original, unsorted=True):
         raise UsageError(f"'{original.path}' is not valid ONNX: {problem}. Export it again.")
     cosine = MIN_COSINE[FP16.name] if request.min_cosine is None else request.min_cosine
-    try:
-        # Beside the target, so that moving it into place is atomic.
-        with tempfile.TemporaryDirectory(prefix=".opassay-", dir=target.parent) as folder:
-            work, draft = Path(folder, "work"), Path(folder, "result", target.name)
-            work.mkdir()
-            draft.parent.mkdir()
-            keeper, notes = _searched(request, cosine, work, clock)
-            _save(keeper.narrower.narrowed(set(keeper.wiring.names(keeper.kept))), original, draft)
-            check = replace(request, model=load_model(draft), original=original, dtype=FP16.name, min_cosine=cosine)
-            findings = [_annotated(f, keeper, notes) for f in check_model(check, backend, clock.progress)]
-            # A backend's own fault, or a budget without power, says nothing against the choice of nodes.
-            verdicts = [f for f in findings if f.check == "precision" or f.evidence.get("fault") == "invalid"]
-            if written := not exit_code(verdicts, strict):
-                if weights_of(draft).exists():
-                    weights_of(draft).replace(weights_of(target))
-                draft.replace(target)
-    except OSError as error:
-        raise UsageError(f"Cannot write '{target}': {error.strerror or error}. Give -o a writable place.") from None
+    with folder_beside(target) as folder:
+        work, draft = folder / "work", folder / "result" / target.name
+        work.mkdir()
+        draft.parent.mkdir()
+        keeper, notes = _searched(request, cosine, work, clock)
+        _save(keeper.narrower.narrowed(set(keeper.wiring.names(keeper.kept))), original, draft)
+        check = replace(request, model=load_model(draft), original=original, dtype=FP16.name, min_cosine=cosine)
+        findings = [_annotated(f, keeper, notes) for f in check_model(check, backend, clock.progress)]
+        # A backend's own fault, or a budget without power, says nothing against the choice of nodes.
+        verdicts = [f for f in findings if f.check == "precision" or f.evidence.get("fault") == "invalid"]
+        if written := not exit_code(verdicts, strict):
+            accept(draft, target)
     return findings, written
 
 

@@ -1,0 +1,40 @@
+"""A model that a command writes is a draft until it has been checked."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from opassay.data.errors import UsageError
+from opassay.data.model_file import Model, external_files
+
+
+def weights_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.data")
+
+
+def require_target(target: Path, original: Model) -> None:
+    """Find out that the result cannot be written before the work is done, not after."""
+    if target.is_dir() or not target.parent.is_dir():
+        problem = "is a folder" if target.is_dir() else "is in a folder that does not exist"
+        raise UsageError(f"'{target}' {problem}. Give -o the name of a file to write.")
+    if {target.resolve(), weights_of(target).resolve()} & {
+        p.resolve() for p in (original.path, *external_files(original))
+    }:
+        raise UsageError(f"Writing '{target}' would destroy the original or its weights. Give -o another name.")
+
+
+@contextmanager
+def folder_beside(target: Path) -> Iterator[Path]:
+    """Beside the target, so that moving a draft into place is atomic."""
+    try:
+        with tempfile.TemporaryDirectory(prefix=".opassay-", dir=target.parent) as folder:
+            yield Path(folder)
+    except OSError as error:
+        raise UsageError(f"Cannot write '{target}': {error.strerror or error}. Give -o a writable place.") from None
+
+
+def accept(draft: Path, target: Path) -> None:
+    if weights_of(draft).exists():
+        weights_of(draft).replace(weights_of(target))
+    draft.replace(target)
