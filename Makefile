@@ -17,7 +17,7 @@ lint: .venv/.ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-scorecard: .venv/.ready  ## Downloads 3 GB of models, and takes about an hour.
+scorecard: .venv/.ready  ## Downloads 3 GB of models, and takes over an hour.
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[bench]"
 	$(BIN)/python -m benchmarks.scorecard
 

@@ -46,7 +46,7 @@ def project(tmp_path, backend):
         (tmp_path / name / "cases.py").write_text(blocks(ROOT / "docs/suites.md", "py")[0])
     for name in ("old", "new", "out", "main/run", "opassay-out/nightly"):
         (tmp_path / name).mkdir(parents=True)
-        write_run(Run({}, [Finding("case", {}, "accuracy", Status.PASS, "It is right.")]), tmp_path / name)
+        write_run(Run({}, [Finding("rope", {}, "accuracy", Status.PASS, "It is right.")]), tmp_path / name)
     for words in ("init", "add .", "commit -m start", "tag v1.2", "update-ref refs/remotes/origin/main HEAD"):
         git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", *words.split()]
         subprocess.run(git, cwd=tmp_path, check=True, capture_output=True)
