@@ -58,10 +58,29 @@ class Recording:
     calls: list[Call] = field(default_factory=list)
     constants: dict[int, Tensor] = field(default_factory=dict)
     outputs: list[int] = field(default_factory=list)
-    width: int = 0
-    """Elements in the largest tensor."""
+    sizes: list[int] = field(default_factory=list)
+    """Elements in each tensor."""
     mutates: bool = False
     random: bool = False
+
+    def spent(self) -> list[set[int]]:
+        """For each call, the tensors that nothing needs after it."""
+        last_use = {number: i for i, call in enumerate(self.calls) for number in (*call.operands, *call.results)}
+        spent: list[set[int]] = [set() for _ in self.calls]
+        for number in last_use.keys() - set(self.outputs):
+            spent[last_use[number]].add(number)
+        return spent
+
+    def most_alive(self) -> int:
+        """Elements in the results that are held at once. A backward holds much of its forward."""
+        alive: set[int] = set()
+        held = most = 0
+        for call, spent in zip(self.calls, self.spent(), strict=True):
+            alive.update(call.results)
+            held += sum(self.sizes[number] for number in call.results)
+            most = max(most, held)
+            held -= sum(self.sizes[number] for number in spent & alive)
+        return most
 
 
 def tensors_of(result: Any) -> list[Tensor]:
@@ -84,7 +103,7 @@ class _Recorder(TorchDispatchMode):
     def _register(self, tensor: Tensor) -> int:
         self._numbers[id(tensor)] = len(self._alive)
         self._alive.append(tensor)
-        self.recording.width = max(self.recording.width, tensor.numel())
+        self.recording.sizes.append(tensor.numel())
         return len(self._alive) - 1
 
     def number(self, tensor: Tensor) -> int:

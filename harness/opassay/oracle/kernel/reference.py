@@ -21,8 +21,8 @@ from opassay.oracle.kernel.recording import Flat, Recording, eager_operators, re
 from opassay.oracle.sampling import Evaluate, Oracle
 from opassay.oracle.steps import Step
 
-# Tensors alive at once in a typical reference, to size the batches of lanes.
-_LIVE_TENSORS = 4
+# Copies of a tensor that a lane holds beside a step's results: its perturbed operands, and the noise.
+_PASSING = 2
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,8 @@ class Reference:
         else:
             steps = [lower(call, self._narrow_operators) for call in recording.calls]
             evaluate = partial(_evaluate_steps, recording, steps, arguments, formats)
-        return Expectation(eager, Oracle(evaluate, recording.width * 8 * _LIVE_TENSORS, self._seed))
+        width = recording.most_alive() + _PASSING * max(recording.sizes, default=0)
+        return Expectation(eager, Oracle(evaluate, width * 8, self._seed))
 
     def _replays(self, example: Sequence[Tensor], free: Sequence[bool], recording: Recording) -> bool:
         """Whether the recording, replayed on other values, gives what the reference gives on them."""
@@ -112,15 +113,13 @@ def _evaluate_steps(
 ) -> list[tuple[Value, Format | None]]:
     values = {i: ensemble.argument(x, format_of(x.dtype)) for i, x in enumerate(arguments)}
     values |= {i: ensemble.constant(x, format_of(x.dtype)) for i, x in recording.constants.items()}
-    last_use = {number: i for i, call in enumerate(recording.calls) for number in call.operands}
-    for i, (call, chain) in enumerate(zip(recording.calls, steps, strict=True)):
+    for call, chain, spent in zip(recording.calls, steps, recording.spent(), strict=True):
         results = [values[number] for number in call.operands]
         for step in chain:
             results = ensemble.apply(step, results)
         values.update(zip(call.results, results, strict=True))
-        for number in {*call.operands, *call.results}:
-            if last_use.get(number, i) == i and number not in recording.outputs:
-                del values[number]
+        for number in spent:
+            del values[number]
     return [(values[number], fmt) for number, fmt in zip(recording.outputs, formats, strict=True)]
 
 
