@@ -8,6 +8,7 @@ from opassay_suites import glu, glu_graphs, rope, rope_graphs
 from tests.corpus.node_tests import truth
 
 FUSIONS = "fuse_ or leave_ or fp32_tables_ or scale_ or chain_"
+KERNEL_CHECKS = {"accuracy", "precision", "stability", "gradients", "memory", "validation"}
 PAIRS = [
     (getattr(kernels, name.removesuffix("_graph")), case)
     for kernels, graphs in ((rope, rope_graphs), (glu, glu_graphs))
@@ -27,22 +28,20 @@ PAIRS = [
             marks=pytest.mark.nightly,
         ),
         ("_graph", {"accuracy", "stability"}),
-        ("triton", {"accuracy", "precision", "stability", "gradients", "memory", "validation"}),
-        (
-            f"not (planted or _graph or triton or nnpa_ or {FUSIONS})",
-            {"accuracy", "precision", "stability", "gradients", "memory", "validation"},
-        ),
+        ("triton and not (fp32 or bf16)", KERNEL_CHECKS),
+        pytest.param("triton and (fp32 or bf16)", KERNEL_CHECKS, marks=pytest.mark.nightly),
+        (f"not (planted or _graph or triton or nnpa_ or {FUSIONS})", KERNEL_CHECKS),
     ],
 )
 def test_the_suite_passes(cli, tmp_path, monkeypatch, selection, checks):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    if selection == "triton":
+    if interpreted := selection.startswith("triton"):
         pytest.importorskip("triton")
     result = cli("run", "-k", selection, "--repeats=3", "--strict", "--out", tmp_path)
     assert result.exit_code == 0, result.output
     findings = read_run(tmp_path).findings
     assert {finding.check for finding in findings if finding.status == "pass"} == checks
-    assert selection != "triton" or {finding.variant["device"] for finding in findings} == {"interpreter"}
+    assert not interpreted or {finding.variant["device"] for finding in findings} == {"interpreter"}
 
 
 @pytest.mark.parametrize(("kernel", "graph"), PAIRS, ids=lambda case: case.name)
