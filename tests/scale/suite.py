@@ -1,9 +1,11 @@
 """A small suite whose cases can be made to die or hang, and ways to run it."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import psutil
 
@@ -87,7 +89,8 @@ class Suite:
         words = [sys.executable, "-m", "opassay", command, self.cases, *options]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        return subprocess.Popen(list(map(str, words)), cwd=self.folder, env=environment, **pipes)
+        heeding = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A shell's background job ignores Ctrl-C.
+        return subprocess.Popen(list(map(str, words)), cwd=self.folder, env=environment, preexec_fn=heeding, **pipes)
 
     def finish(self, *options, command="run"):
         process = self.start(*options, command=command)

@@ -85,8 +85,8 @@ def bench(paths: tuple[Path, ...], device: str, out: Path | None, strict: bool, 
                 new = mark_known(
                     f if f.evidence.get("replay") else replace(f, evidence=f.evidence | replay) for f in new
                 )
+                findings += new  # First, so that whatever has been shown survives Ctrl-C.
                 terminal.show(new)
-                findings += new
         except (KeyboardInterrupt, Exception) as error:
             save(aborted(so_far(), f"The timing stopped before its end ({brief(error)})."))
             raise
