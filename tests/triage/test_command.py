@@ -129,6 +129,13 @@ def test_the_failures_of_a_suite(cli, backend, tmp_path, monkeypatch):
     run_reproducer(Path("out", kernel["repro"]))
 
 
+def test_the_triage_of_a_stored_known_failure_is_known_too(cli, checked):
+    entry = 'case = "*"\ncheck = "accuracy"\nmessage = "x the budget"\nreason = "It is reported."'
+    Path("pyproject.toml").write_text(f"[[tool.opassay.known-failures]]\n{entry}")
+    assert cli("triage", "run", "--out", "out").exit_code == 0
+    assert [finding.evidence["known"]["state"] for finding in triaged(Path("out"))] == ["failing"]
+
+
 def test_a_stored_reproducer_of_format_1_still_runs():
     with pytest.raises(AssertionError, match="the budget"):
         run_reproducer(SAMPLE / "repro/scaled_sine_tail_fp32_1")

@@ -75,8 +75,10 @@ def triage(model: Path, out: Path | None, strict: bool, timeout: float, **option
         else:
             batches = iter([search.model(model, options, replay_of(context))])
         findings: list[Finding] = []
+        # An entry's `message` is that of the failure, which a stored run holds apart from its triage.
+        failures = [finding for finding in stored.findings if finding.status == "fail"] if stored else []
         for batch in batches:
-            findings += (batch := mark_known(batch))
+            findings += (batch := mark_known([*failures, *batch])[len(failures) :])
             terminal.show(batch)
         if not any(finding.check == "triage" for finding in findings):
             terminal.say("Nothing failed that triage could explain further.")
