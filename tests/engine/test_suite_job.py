@@ -51,7 +51,8 @@ def first_call(x): return 2 * x
     assert not [key for key in failures(findings) if key[0] == "one_bit_allowed" or key[2] == "memory"]
 
 
-def test_a_build_that_differs_in_1_of_3_processes(run_cases):
+def test_a_build_that_differs_in_1_of_3_processes(run_cases, monkeypatch):
+    monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
     text = """
 import functools, os, pathlib, secrets
 
