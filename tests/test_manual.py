@@ -65,6 +65,7 @@ def shortened(words, site):
 def test_a_page_can_be_followed(page, project):
     variables = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     variables["PYTHONPATH"] = os.pathsep.join([str(project / "site"), *filter(None, sys.path)])
+    variables.pop("PYTEST_XDIST_WORKER", None)  # It would turn pytest-benchmark off.
     for words in commands(page):
         if ELSEWHERE.isdisjoint(words):
             command = ["env", *shortened(words, str(project / "site"))]
