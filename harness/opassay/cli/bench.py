@@ -87,6 +87,7 @@ def bench(paths: tuple[Path, ...], device: str, out: Path | None, strict: bool, 
                 )
                 findings += new  # First, so that whatever has been shown survives Ctrl-C.
                 terminal.show(new)
+            save(aborted(so_far(), "The timing was stopped while its result was being written."))
         except (KeyboardInterrupt, Exception) as error:
             save(aborted(so_far(), f"The timing stopped before its end ({brief(error)})."))
             raise
