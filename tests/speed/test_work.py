@@ -49,7 +49,7 @@ def roof(monkeypatch):
     """Every copy takes 0.1 ms, and every product 10 ms."""
     monkeypatch.setattr(roofline, "_best_time", lambda call, *_: 1e-4 if call.func.__name__ == "copy_" else 1e-2)
     monkeypatch.setattr(roofline.os, "cpu_count", torch.get_num_threads)
-    for name in ("_copy_rate", "_product_rate"):
+    for name in ("_copy_rate", "_lone_copy_rate", "_product_rate"):
         monkeypatch.setattr(roofline, name, getattr(roofline, name).__wrapped__)
     return roofline.roofline_of(Work(2**20, 0), "cpu", torch.float32)
 
@@ -63,3 +63,10 @@ def test_a_rate_beyond_the_machine_is_impossible(roof):
     assert roofline.impossible(Work(2**20, 0), 5e-5, roof) is None
     assert "GB/s is above" in roofline.impossible(Work(2**20, 0), 1e-6, roof)
     assert "TFLOP/s is above" in roofline.impossible(Work(8, 2 * 128**3), 1e-3, roof)
+
+
+def test_threads_that_stall_on_a_busy_machine_do_not_lower_the_limit(roof, monkeypatch):
+    monkeypatch.setattr(roofline, "_best_time", lambda call, *_: 1e-4 if call.func.__name__ == "copyto" else 1.0)
+    stalled = roofline.roofline_of(Work(2**20, 0), "cpu", torch.float32)
+    assert roofline.impossible(Work(2**20, 0), 2e-4, stalled) is None
+    assert roofline.impossible(Work(2**20, 0), 1e-6, stalled)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from opassay.checks.work import Work
@@ -38,7 +39,8 @@ def roofline_of(work: Work, device: str, dtype: torch.dtype) -> Roofline:
     # A kernel may use every core, however few torch has been given, and may widen its operands to fp32.
     spare = 1.0 if device == "cuda" else max(1.0, (os.cpu_count() or 1) / torch.get_num_threads())
     tflops = max(_product_rate(device, each) for each in (dtype, torch.float32))
-    return Roofline(copies[0], tflops, _BYTES_MARGIN * spare * max(copies), _FLOPS_MARGIN * spare * tflops)
+    fastest = max(spare * max(copies), 0.0 if device == "cuda" else _lone_copy_rate())
+    return Roofline(copies[0], tflops, _BYTES_MARGIN * fastest, _FLOPS_MARGIN * spare * tflops)
 
 
 def rates(work: Work, seconds: float, roofline: Roofline) -> dict[str, Any]:
@@ -76,6 +78,13 @@ def _copy_rate(device: str, power: int) -> float:
     source = torch.ones(2**power // 8, dtype=torch.float32, device=device)
     copy = partial(torch.empty_like(source).copy_, source)
     return 2**power / _best_time(copy, device, 2 ** max(0, _CACHED + 1 - power)) / 1e9
+
+
+@cache
+def _lone_copy_rate() -> float:
+    """On one thread. On a busy machine torch's threads wait for each other, and copy far more slowly than one."""
+    source = np.ones(2**_SMALLEST // 2, np.uint8)
+    return 2**_SMALLEST / _best_time(partial(np.copyto, np.empty_like(source), source), "cpu", 16) / 1e9
 
 
 @cache
