@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from opassay.checks.answer import Answer
+from opassay.checks.precision import listed_overflows
 from opassay.checks.verdict import judge
 from opassay.data.findings import Status
 from opassay.oracle.budget import Budget, deviation, real
@@ -43,7 +44,7 @@ def unless_overflow(
         f"The model overflows {fmt.name}, and the result goes wrong as it does under faithful rounding. "
         "So its accuracy cannot be judged: see its precision."
     )
-    evidence = failure.evidence | {"overflows": [{"node": node, "reached": size} for node, size in overflows[:20]]}
+    evidence = failure.evidence | {"overflows": listed_overflows(overflows)}
     return replace(failure, status=Status.INCONCLUSIVE, message=message, evidence=evidence)
 
 

@@ -71,6 +71,10 @@ def _headroom(held: Sequence[Tensor], fmt: Format) -> float:
     return math.log2(fmt.largest / max(sizes)) if any(sizes) else math.inf
 
 
+def listed_overflows(overflows: Sequence[tuple[str, float]]) -> list[dict[str, Any]]:
+    return [{"node": node, "reached": size} for node, size in overflows[:20]]
+
+
 def check_precision(
     outputs: Mapping[str, np.ndarray],
     truths: Mapping[str, Tensor],
@@ -83,7 +87,7 @@ def check_precision(
     held = [truth for truth in truths.values() if truth.is_floating_point()]
     answer = judge_precision(tensors, truths, fmt=fmt, target=target, held=held, called="'{}'".format)
     if overflows and answer.status is Status.FAIL:
-        answer.evidence["overflows"] = [{"node": node, "reached": size} for node, size in overflows[:20]]
+        answer.evidence["overflows"] = listed_overflows(overflows)
         node, size = overflows[0]
         note = f"node {node} is the first to overflow: it reaches {size:.6g}, past {fmt.largest:.5g}"
         answer.evidence["notes"].append(note)

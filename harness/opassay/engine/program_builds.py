@@ -16,6 +16,7 @@ from opassay.engine.program_request import Source
 from opassay.engine.program_truth import arrays_of, tensors_for, with_inputs
 from opassay.engine.request import Feeds
 from opassay.oracle.formats import BF16
+from opassay.oracle.graph.narrowing import BF16_OPSET
 from opassay.oracle.kernel import aten
 from opassay.oracle.kernel.recording import tensors_of
 from opassay.oracle.kernel.reference import same_bits
@@ -24,8 +25,6 @@ from opassay.runners.function import digest
 from opassay.runners.protocol import Refusal
 
 COMPILER = "inductor"
-# The first in which convolutions, pooling and most functions take bfloat16.
-_BF16_OPSET = 22
 
 
 @dataclass
@@ -69,7 +68,7 @@ def _flat_call(program: Program, tensors: Sequence[Tensor], seen: list[str]) -> 
 def export(path: Path) -> list[str]:
     """Gives the names of the outputs that the program returned while it was exported."""
     program, seen = _held[0].program, list[str]()
-    options: dict[str, Any] = {"opset_version": _BF16_OPSET} if program.format is BF16 else {}
+    options: dict[str, Any] = {"opset_version": BF16_OPSET} if program.format is BF16 else {}
     names, tensors = list(program.inputs), [x.clone() for x in program.inputs.values()]
     try:
         with torch.no_grad():

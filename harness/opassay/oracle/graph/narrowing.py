@@ -23,7 +23,7 @@ from opassay.oracle.steps import Kind
 
 _FLOAT = TensorProto.FLOAT
 # The first opset in which convolutions, pooling and most functions take bfloat16.
-_BF16_OPSET = 22
+BF16_OPSET = 22
 # The first version of the file format in which a node has metadata.
 _METADATA_IR = 10
 # They hold or carry a value without computing on it.
@@ -73,9 +73,9 @@ class Narrower:
 
     def __init__(self, model: Model, fmt: Format, folder: Path) -> None:
         proto = typed_skeleton(model.proto)
-        if fmt is BF16 and any(not domain_of(entry) and entry.version < _BF16_OPSET for entry in proto.opset_import):
+        if fmt is BF16 and any(not domain_of(entry) and entry.version < BF16_OPSET for entry in proto.opset_import):
             with suppress(RuntimeError, onnx.version_converter.ConvertError):  # What cannot be narrowed is reported.
-                proto = typed_skeleton(onnx.version_converter.convert_version(proto, _BF16_OPSET))
+                proto = typed_skeleton(onnx.version_converter.convert_version(proto, BF16_OPSET))
         proto.ir_version = max(proto.ir_version, 4)  # Before that, every initializer had to be an input too.
         self._model, self._proto, self._format, self._path = model, proto, fmt, folder / "model.onnx"
         self._weights = WeightFile(folder / "weights.bin")
